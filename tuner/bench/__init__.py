@@ -1,0 +1,1 @@
+"""Sends a workload over HTTP, keeps raw timings and summarises them."""

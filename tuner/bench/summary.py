@@ -1,0 +1,75 @@
+"""The figures of one level. These models are the JSON of `tuner bench` and part of the stored study."""
+
+from pydantic import BaseModel
+
+from tuner.config.metrics import TIMINGS, Metric
+from tuner.config.workload import Level
+
+Timings = dict[str, float | None]
+"""`mean`, `p50`, `p95`, `p99` and any percentile that the config names, in ms. None without samples."""
+
+
+class Figures(BaseModel):
+    """What a group of requests experienced. Failed requests count in the errors and in nothing else."""
+
+    sent: int
+    succeeded: int
+    error_rate: float
+    error_rate_upper: float  # one-sided 95% bound
+    errors: dict[str, int]  # http_429, http_4xx, http_5xx, stream_error, timeout, stalled, cut, short_reply
+    requests_per_s: float
+    output_tokens_per_s: float
+    total_tokens_per_s: float
+    goodput: float  # requests a second that met every timing limit
+    mean_prompt_tokens: float | None = None
+    mean_output_tokens: float | None = None
+    reasoning_share: float | None = None  # of the output, where the server marked any as reasoning
+    latency_ms: Timings
+    ttft_ms: Timings
+    itl_ms: Timings
+    tpot_ms: Timings
+
+
+class EngineFigures(BaseModel):
+    """What the server said of itself during the level. Shares run from 0 to 1."""
+
+    kv_cache_usage_mean: float | None = None
+    kv_cache_usage_max: float | None = None
+    prefix_cache_hit_rate: float | None = None
+    preemptions: int | None = None
+    running_max: float | None = None
+    queue_depth_mean: float | None = None
+    queue_depth_max: float | None = None
+    queue_time_mean_ms: float | None = None
+
+
+class LevelSummary(Figures):
+    concurrency: int | None = None
+    rate: float | None = None
+    speedup: float | None = None
+    duration_s: float = 0
+    achieved_concurrency: int = 0  # the most requests open at once
+    cold_start: Figures | None = None  # the first wave, which the figures above leave out
+    calls: dict[str, Figures] = {}  # by name, where a request is several calls
+    tiers: dict[str, Figures] = {}
+    engine: EngineFigures | None = None
+    client_limited: bool = False  # the load generator lagged, so this level cannot decide a winner
+    stopped_early: bool = False
+    error_messages: list[str] = []  # a few distinct ones, in the server's words
+    warnings: list[str] = []
+
+    @property
+    def level(self) -> Level:
+        if self.concurrency is not None:
+            return Level("concurrency", self.concurrency)
+        return Level("rate", self.rate) if self.rate is not None else Level("speedup", self.speedup or 1)
+
+    def value(self, metric: Metric) -> float | None:
+        """The metric at this level, whatever level it names. None where nothing was measured."""
+        figures = self.tiers.get(metric.tier) if metric.tier else self
+        if figures is None:
+            return None
+        if metric.name in TIMINGS:
+            timings: Timings = getattr(figures, f"{metric.name}_ms")
+            return timings.get(metric.statistic or "mean")
+        return float(getattr(figures, metric.name))

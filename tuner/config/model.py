@@ -1,0 +1,187 @@
+"""The config file as frozen models. `model_dump(mode="json")` validates back to an equal config."""
+
+import re
+import shlex
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
+
+from tuner.config.base import Section, SettingError, as_list
+from tuner.config.flags import Flags, FlagsField, overlay
+from tuner.config.gpu import GpuFigures
+from tuner.config.metrics import Constraint, ConstraintField, Metric, MetricField
+from tuner.config.space import SpaceField
+from tuner.config.units import PositiveSeconds, Share
+from tuner.config.workload import WorkloadConfig
+from tuner.errors import suggest
+
+
+def _words(command: Any) -> Any:
+    return shlex.split(command) if isinstance(command, str) else command
+
+
+def _cpu_list(value: Any) -> list[int]:
+    cpus: set[int] = set()
+    for part in ",".join(map(str, as_list(value))).split(","):
+        match = re.fullmatch(r"\s*(\d{1,4})\s*(?:-\s*(\d{1,4})\s*)?", part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(f'"{part}" is not a CPU or a range of them. Write it like "0-7,16".')
+        cpus.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(cpus)
+
+
+_ONE_OR_MANY = WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}})
+Command = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_words), _ONE_OR_MANY]
+Cpus = Annotated[
+    tuple[int, ...], BeforeValidator(_cpu_list), WithJsonSchema({"type": ["string", "integer", "array"]})
+]
+Objective = Annotated[tuple[MetricField, ...], Field(min_length=1), BeforeValidator(as_list), _ONE_OR_MANY]
+Constraints = Annotated[tuple[ConstraintField, ...], BeforeValidator(as_list), _ONE_OR_MANY]
+
+
+class ServerConfig(Section):
+    launcher: Literal["process", "simulated"] = "process"
+    """`process` runs vLLM; `simulated` predicts it, with no GPU."""
+    command: Command = ("vllm",)
+    """The program, or a list of words. `serve MODEL ...` is appended."""
+    gpu: str | GpuFigures | None = None
+    """The GPU to simulate. Detected on a real machine unless given."""
+    flags: FlagsField = {}
+    """Fixed for every launch, in vLLM's own names."""
+    env: dict[str, str | int | float | bool] = {}
+    """Variables for vLLM. `${NAME}` reads one from the environment."""
+    cpus: Cpus | None = None
+    """Pins the server to these CPUs, and keeps the load generator off them."""
+    startup_timeout: PositiveSeconds = 900
+    """How long a launch may take to become ready, download included."""
+    calibration: str | None = None
+    """A finished experiment whose measurements refit the simulator."""
+    noise: Share = 0.01
+    """Spread of speed between simulated launches."""
+
+    @field_validator("env")
+    @classmethod
+    def _variables(cls, env: dict[str, Any]) -> dict[str, Any]:
+        for name, value in env.items():
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in str(value):
+                raise SettingError(f'"{name}" cannot be a variable. Use letters, digits and "_".', name)
+        # vLLM reads its switches with int().
+        return {name: str(int(value) if isinstance(value, bool) else value) for name, value in env.items()}
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """`env` as text. Secrets appear as `${NAME}`."""
+        return {name: str(value) for name, value in self.env.items()}
+
+
+class QualityConfig(Section):
+    check: bool = True
+    """Compare each other precision's answers with the baseline's before it may win."""
+    max_perplexity_increase: Share = 0.03
+    max_retrieval_drop: Share = 0.05
+    command: Command | None = None
+    """Your own evaluation, run instead of the built-in one."""
+    max_score_drop: Share = 0.01
+    """How far below the baseline's the command's score may fall."""
+    timeout: PositiveSeconds = 1800
+
+
+class BudgetConfig(Section):
+    time: PositiveSeconds | None = None
+    """For the whole run, confirmation included."""
+    trials: int = Field(40, ge=0)
+    """Candidates launched by the search, baseline and confirmation aside."""
+    exhaust: bool = False
+    """Never end the search early."""
+
+
+class ConfirmConfig(Section):
+    launches: int = Field(4, ge=0, le=50)
+    """Fresh launches each of the finalist and the baseline. 0 skips them and leaves the result unconfirmed."""
+    min_gain: Share = 0.02
+    """The smallest gain worth a change."""
+    finalists: int = Field(3, ge=1)
+    """How many finalists may be tried in turn while they break constraints."""
+
+    @field_validator("launches")
+    @classmethod
+    def _enough_for_an_interval(cls, launches: int) -> int:
+        if launches == 1:
+            raise ValueError("one launch gives no interval. Use 2 or more, or 0 to skip confirmation.")
+        return launches
+
+
+class Config(Section):
+    """One experiment: a model, the flags to try, the traffic, and what counts as better."""
+
+    name: str = Field("experiment", min_length=1)
+    model: str = Field(min_length=1)
+    """A hub name or a folder."""
+    server: ServerConfig = ServerConfig()
+    baseline: FlagsField = {}
+    """What runs today. Empty means vLLM's defaults."""
+    search: SpaceField | None = None
+    """Any vLLM flag, or `model`, with a list or {min, max, step}. Omitted means a default space."""
+    sampler: Literal["guided", "tpe", "random", "grid"] = "guided"
+    workload: WorkloadConfig = WorkloadConfig()
+    objective: Objective = (Metric("latency", "p50"), Metric("latency", "p95"))
+    """The geometric mean of these, over the levels, is minimised. Rates count inversely."""
+    constraints: Constraints = ()
+    """Must hold at every level. `error_rate <= 1%` applies unless you set it."""
+    quality: QualityConfig = QualityConfig()
+    budget: BudgetConfig = BudgetConfig()
+    confirm: ConfirmConfig = ConfirmConfig()
+    seed: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _metrics_exist(self) -> Self:
+        tiers = [tier.name for tier in self.workload.tiers]
+        levels = [level.value for level in self.workload.levels]
+        places: list[tuple[Metric, tuple[str | int, ...]]] = [
+            *((metric, ("objective", index)) for index, metric in enumerate(self.objective)),
+            *((limit.metric, ("constraints", index)) for index, limit in enumerate(self.constraints)),
+            *(
+                (limit.metric, ("workload", "tiers", number, "constraints", index))
+                for number, tier in enumerate(self.workload.tiers)
+                for index, limit in enumerate(tier.constraints)
+            ),
+        ]
+        for metric, path in places:
+            if metric.tier and metric.tier not in tiers:
+                raise SettingError(f'there is no tier "{metric.tier}".{suggest(metric.tier, tiers)}', *path)
+            if metric.level is not None and metric.level not in levels:
+                known = ", ".join(f"{level:g}" for level in levels)
+                raise SettingError(
+                    f'"{metric}" names a level that is not played. Use one of: {known}.', *path
+                )
+            if path[0] == "objective" and metric.name == "error_rate":
+                raise SettingError('error_rate is a limit: put "error_rate <= 1%" under constraints.', *path)
+        return self
+
+    @property
+    def limits(self) -> list[Constraint]:
+        """Every constraint in force, the tiers' and the default error limit included. Error rates first."""
+        limits = list(self.constraints)
+        for tier in self.workload.tiers:
+            limits += [replace(own, metric=replace(own.metric, tier=tier.name)) for own in tier.constraints]
+        limited = {
+            own.metric.level for own in limits if own.metric.name == "error_rate" and not own.metric.tier
+        }
+        if not limited:
+            limits.append(Constraint(Metric("error_rate"), 0.01))
+        elif None not in limited:
+            others = [level.value for level in self.workload.levels if level.value not in limited]
+            limits += [Constraint(Metric("error_rate", level=level), 0.01) for level in others]
+        return sorted(limits, key=lambda limit: limit.metric.name != "error_rate")
+
+    @property
+    def baseline_flags(self) -> Flags:
+        return self.launch_flags({})
+
+    def launch_flags(self, searched: Flags) -> Flags:
+        """`server.flags`, overlaid by `baseline`, overlaid by the searched values."""
+        return overlay(self.server.flags, self.baseline, searched)
+
+    def model_for(self, flags: Flags) -> str:
+        return str(flags.get("model", self.model))

@@ -1,0 +1,1 @@
+"""Tables, reports and exports, made from a recorded experiment and nothing else."""

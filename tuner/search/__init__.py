@@ -1,0 +1,1 @@
+"""The Optuna loop, its sampler, early stops, the quality gate and confirmation."""

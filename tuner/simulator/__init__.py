@@ -1,0 +1,1 @@
+"""Memory, scheduler and step cost of vLLM on a GPU, in virtual time."""

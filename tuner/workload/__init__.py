@@ -1,0 +1,1 @@
+"""What is sent: synthetic shapes, prompt files, traces, calls and tiers."""
