@@ -1,0 +1,136 @@
+"""Reads a YAML file as people save it, and remembers the line of every key."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from tuner.errors import InputError
+
+_MOST_BYTES = 2**20
+_MOST_VALUES = 50_000
+_MOST_DEPTH = 30
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+Place = Sequence[str | int]
+
+
+def _fold(key: str | int) -> str:
+    """One form for every spelling of a key, so that a cleaned name finds the line it came from."""
+    return str(key).strip().lower().replace("_", "-").lstrip("-").removeprefix("no-")
+
+
+@dataclass
+class Document:
+    name: str
+    data: Any = None
+    _lines: dict[tuple[str, ...], int] = field(default_factory=dict)
+    _values: int = 0
+    _characters: int = 0
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        document = cls(str(path))
+        try:
+            root = yaml.compose(_text(path), Loader=yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            mark, problem = error.problem_mark, error.problem or ""
+            fix = (
+                "Indent with spaces." if "'\\t'" in problem else "Check the indentation, quotes and brackets."
+            )
+            if error.context_mark and error.context:
+                problem += f" ({error.context} from line {error.context_mark.line + 1})"
+            raise InputError(f"{path}:{mark.line + 1 if mark else 1}: not YAML: {problem}. {fix}") from None
+        except yaml.YAMLError:
+            raise InputError(f"{path}: holds control characters. Save it as plain text.") from None
+        except RecursionError:
+            raise InputError(f"{path}: is nested too deeply to be a config.") from None
+        document.data = document._build(root, ()) if root else None
+        return document
+
+    def error(self, place: Place, message: str) -> InputError:
+        """An error at the line of `place`, or of the nearest key around it."""
+        keys = tuple(map(_fold, place))
+        lines = (self._lines.get(keys[:length]) for length in range(len(keys), 0, -1))
+        return InputError(f"{self.name}:{next(filter(None, lines), 1)}: {message}")
+
+    def _refuse(self, node: yaml.Node, message: str) -> InputError:
+        return InputError(f"{self.name}:{node.start_mark.line + 1}: {message}")
+
+    def _build(self, node: yaml.Node, keys: tuple[str, ...]) -> Any:
+        self._values += 1
+        self._characters += len(node.value)
+        if self._values > _MOST_VALUES or self._characters > 4 * _MOST_BYTES or len(keys) > _MOST_DEPTH:
+            raise self._refuse(node, "this expands to far more than a config holds. Check its aliases.")
+        if not re.fullmatch(r"tag:yaml.org,2002:[a-z]+", node.tag):
+            raise self._refuse(node, f'the tag "{node.tag}" is not supported. Write a plain value.')
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, keys)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._lines[(*keys, str(index))] = item.start_mark.line + 1
+            return [self._build(item, (*keys, str(index))) for index, item in enumerate(node.value)]
+        return _scalar(node)
+
+    def _mapping(self, node: yaml.MappingNode, keys: tuple[str, ...]) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._refuse(key, "a key must be a plain word.")
+            if key.value == "<<":
+                bases = self._build(value, (*keys, "<<"))
+                for base in bases if isinstance(bases, list) else [bases]:
+                    if not isinstance(base, dict):
+                        raise self._refuse(key, '"<<" can only merge mappings.')
+                    merged = base | merged
+                continue
+            place = (*keys, _fold(key.value))
+            if key.value in own:
+                first = self._lines[place]
+                raise self._refuse(key, f'"{key.value}" is repeated from line {first}. Keep one.')
+            self._lines[place] = key.start_mark.line + 1
+            own[key.value] = self._build(value, place)
+        return merged | own
+
+
+def _scalar(node: yaml.Node) -> Any:
+    """YAML 1.1's values, less its surprises: `07:30`, `0123` and dates stay text."""
+    kind, text = node.tag.rpartition(":")[2], node.value
+    if kind == "null":
+        return None
+    if kind == "bool":
+        return text.lower() in ("true", "yes", "on")
+    if kind == "int" and re.fullmatch(r"[+-]?(0|[1-9][\d_]{0,30})", text):
+        return int(text.replace("_", ""))
+    if kind == "float" and re.fullmatch(r"[+-]?(\d+\.\d*|\.\d+)([eE][+-]\d+)?", text):
+        return float(text)
+    return text
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. `tuner init` writes a config to start from.") from None
+    if len(raw) > _MOST_BYTES:
+        raise InputError(f"{path}: is over 1 MiB, too large for a config. Prompts go in `workload.file`.")
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    for attempt in (encoding, "cp1252"):
+        try:
+            return raw.decode(attempt)
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{path}: is not text. Save it as UTF-8.")

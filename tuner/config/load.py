@@ -1,0 +1,138 @@
+"""Turns a config file into a `Config`, or into errors that name the line and the fix."""
+
+import os
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tuner.config.base import SettingError
+from tuner.config.document import Document
+from tuner.config.flags import FlagValue, show_value
+from tuner.config.model import Config
+from tuner.config.secrets import SECRET_FLAGS, is_secret, referenced_name
+from tuner.errors import InputError, suggest
+
+_MOST_ERRORS = 5
+
+
+def load_config(path: Path) -> Config:
+    return config_from(Document.read(path))
+
+
+def config_from(document: Document) -> Config:
+    """The config with its paths made absolute, and its secrets moved into this process's environment."""
+    if not isinstance(document.data, dict):
+        raise document.error((), 'expected settings such as "model: NAME". `tuner init` writes a config.')
+    path = Path(document.name)
+    named = any(str(key).lower() == "name" for key in document.data)
+    try:
+        config = Config.model_validate(document.data if named else {"name": path.stem, **document.data})
+    except ValidationError as error:
+        raise _explain(document, error) from None
+    data = config.model_dump(mode="json")
+    _anchor_paths(data, path.parent)
+    _withhold_secrets(data, document)
+    return Config.model_validate(data)
+
+
+def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
+    """A relative path starts at the config's folder or, failing that, the working directory."""
+
+    def found(text: str) -> Path | None:
+        path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
+        places = (folder / path, path)
+        return next((Path(os.path.normpath(p.absolute())) for p in places if os.path.exists(p)), None)  # noqa: PTH110
+
+    def model(name: FlagValue) -> FlagValue:
+        path = found(name) if isinstance(name, str) else None
+        is_folder = path and (str(name).startswith((".", "~")) or (path / "config.json").is_file())
+        return str(path) if is_folder else name
+
+    for section, key in ((data["workload"], "file"), (data["server"], "calibration")):
+        if section[key]:
+            section[key] = str(found(section[key]) or (folder / section[key]).absolute())
+    for layer in (data, data["server"]["flags"], data["baseline"]):
+        if "model" in layer:
+            layer["model"] = model(layer["model"])
+    if "model" in (data["search"] or {}):
+        data["search"]["model"] = [model(name) for name in data["search"]["model"]]
+    for command in filter(None, (data["server"]["command"], data["quality"]["command"])):
+        if "/" in command[0]:
+            command[0] = str(found(command[0]) or command[0])
+
+
+def _withhold_secrets(data: dict[str, Any], document: Document) -> None:
+    env = data["server"]["env"]
+    for flag, variable in SECRET_FLAGS.items():
+        if flag in (data["search"] or {}):
+            raise document.error(("search", flag), f'"{flag}" is a secret. Move it to server.flags.')
+        for layer in (data["server"]["flags"], data["baseline"]):
+            if (value := layer.pop(flag, None)) is not None:
+                env[variable] = show_value(value[0] if isinstance(value, list) and value else value)
+    for name, value in env.items():
+        if is_secret(name, value) and not referenced_name(value):
+            os.environ[name] = value
+            env[name] = f"${{{name}}}"
+
+
+def _explain(document: Document, error: ValidationError) -> InputError:
+    details = error.errors(include_url=False)
+    # A misspelt key also leaves the right one missing, and a union complains once for each of its forms.
+    details.sort(key=lambda detail: (detail["type"] != "extra_forbidden", -len(detail["loc"])))
+    by_line: dict[str, str] = {}
+    for detail in details:
+        if by_line and detail["type"] in ("missing", "too_short"):
+            continue
+        cause = detail.get("ctx", {}).get("error")
+        place = (*_as_typed(detail["loc"]), *(cause.path if isinstance(cause, SettingError) else ()))
+        line = str(document.error(place, ""))
+        by_line.setdefault(line, line + _message(detail))
+    return InputError("\n".join(list(by_line.values())[:_MOST_ERRORS]))
+
+
+def _as_typed(location: tuple[int | str, ...]) -> list[int | str]:
+    """A location less the labels that pydantic adds for the members of a union."""
+    labels = ("str", "int", "float", "bool")
+    return [key for key in location if key not in labels and "[" not in str(key)]
+
+
+def _message(detail: ErrorDetails) -> str:
+    place = _as_typed(detail["loc"])
+    name = ".".join(key for key in place if isinstance(key, str))
+    if detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    if detail["type"] == "extra_forbidden":
+        key, around = str(place[-1]), name.rpartition(".")[0]
+        hint = suggest(key, _keys_at(place[:-1]))
+        if not hint.startswith(" Did") and around in ("", "server"):
+            hint += " vLLM's flags go under server.flags, baseline or search."
+        return f'unknown key "{key}"{f" in {around}" if around else ""}.{hint}'
+    if detail["type"] == "missing":
+        return f'"{name}" is missing. Add it.'
+    if detail["type"] == "literal_error":
+        choices = detail["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f'{name} cannot be "{detail["input"]}".{suggest(str(detail["input"]), choices)}'
+    if detail["type"] in ("model_type", "dict_type"):
+        return f'{name} takes indented "key: value" lines.'
+    given = "" if "env" in place else f", not {str(detail['input'])[:60]!r}"
+    return f"{name} {detail['msg'].removeprefix('Input ').partition(', unable')[0]}{given}."
+
+
+def _keys_at(place: list[int | str]) -> list[str]:
+    section: type[BaseModel] | None = Config
+    for key in place:
+        if section and key in section.model_fields:
+            section = _section_in(section.model_fields[str(key)].annotation)
+    return list(section.model_fields) if section else []
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    plain = isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias)
+    if plain and issubclass(annotation, BaseModel):
+        section: type[BaseModel] = annotation
+        return section
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)

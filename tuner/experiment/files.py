@@ -1,0 +1,30 @@
+"""Writes that a crash cannot leave half done."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def write_atomic(path: Path, content: str | bytes, *, private: bool = False) -> None:
+    """Replaces `path` whole or not at all. A private file is readable by its owner alone."""
+    data = content.encode() if isinstance(content, str) else content
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        path.write_bytes(data)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = draft_of(path)
+    try:
+        with open(
+            draft, "xb", opener=lambda name, how: os.open(name, how, 0o600 if private else 0o666)
+        ) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def draft_of(path: Path) -> Path:
+    """An unused name beside `path`, to build under and then rename."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")

@@ -1,0 +1,69 @@
+"""Children that cannot outlive the tuner, however it ends."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+_SCRIPT = Path(__file__).with_name("warden_process.py")
+_MARK = "TUNER_LAUNCH"  # holds the log's path, which no other live launch can share
+
+
+@contextlib.contextmanager
+def supervised(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    log: Path,
+    secrets: Sequence[str] = (),
+    cpus: Sequence[int] | None = None,
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Runs `argv` in its own session, with its output in `log`, less the secrets.
+
+    The process given ends when the child does, with the child's status. On exit, nothing that the
+    child started is alive.
+    """
+    log.parent.mkdir(parents=True, exist_ok=True)
+    # vLLM renames its processes, which overwrites their environment unless SPT_NOENV is set.
+    marked = {**env, _MARK: str(log.resolve()), "SPT_NOENV": "1"}
+    order = {"argv": list(argv), "env": marked, "secrets": list(secrets), "cpus": cpus}
+    with log.open("wb") as output:
+        warden = subprocess.Popen(
+            [sys.executable, "-I", "-S", str(_SCRIPT)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    assert warden.stdin is not None
+    try:
+        warden.stdin.write(json.dumps(order).encode() + b"\n")
+        warden.stdin.flush()
+        yield warden
+    finally:
+        try:
+            warden.stdin.close()
+            warden.wait()
+        finally:
+            if warden.wait() < 0:  # again, since Ctrl-C or a deadline may cut the first wait short
+                end_leftovers(log)
+
+
+def end_leftovers(place: Path) -> None:
+    """Kills what remains of the launches logged at or under `place`, should their warden have been killed.
+
+    The caller must own `place`, so that none of those launches is in use.
+    """
+    found = []
+    place = place.resolve()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            mark = process.environ().get(_MARK)
+            if mark and Path(mark).is_relative_to(place) and process.pid != os.getpid():
+                process.kill()
+                found.append(process)
+    psutil.wait_procs(found, timeout=3)
