@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.rigs import install
+from tests.rigs.rig import CpuRig, SleeperRig
 from tests.scripted.control import Scripted
 
 settings.register_profile(
@@ -25,6 +27,7 @@ sys.dont_write_bytecode = False
 
 # These are slow to fill, so they stay where they are when a test gets its own cache.
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("TUNER_RIGS", str(install.ROOT))
 os.environ.setdefault("HF_HOME", str(_CACHE / "huggingface"))
 os.environ.setdefault("MPLCONFIGDIR", str(_CACHE / "matplotlib"))
 os.environ.setdefault("PIP_CACHE_DIR", str(_CACHE / "pip"))
@@ -49,3 +52,13 @@ def scripted(tmp_path_factory):
     program = Scripted(tmp_path_factory.mktemp("scripted"))
     yield program
     program.close()
+
+
+@pytest.fixture(scope="session")
+def cpu_rig(tmp_path_factory):
+    return CpuRig(tmp_path_factory.mktemp("cpu-rig"))
+
+
+@pytest.fixture(scope="session")
+def sleeper_rig(tmp_path_factory):
+    return SleeperRig(tmp_path_factory.mktemp("sleeper-rig"))

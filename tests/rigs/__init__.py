@@ -1,0 +1,1 @@
+"""Real vLLM without a GPU. docs/testing.md says what each rig does and does not prove."""

@@ -1,0 +1,65 @@
+"""The installed rigs, as tests and benchmarks use them. Creating one installs it if need be."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.serving import serving
+
+from . import install
+
+
+class Rig:
+    """`command` and `python` set `env` themselves. `flags` must be given at every launch."""
+
+    def __init__(self, name, flags, log_folder):
+        folder = install.install(name)
+        self.command = [str(folder / "vllm")]
+        self.python = str(folder / "python")
+        self.model = str(folder / install.MODEL_FOLDERS[name])
+        self.env = install.environment(name)
+        self.flags = flags
+        self.log = Path(log_folder or folder) / "serve.log"
+
+    def serve(self, *flags, env=None):
+        """A context manager that yields the base URL of a ready server, whose output goes to `self.log`."""
+        fixed = [f"--{name}" if value is True else f"--{name}={value}" for name, value in self.flags.items()]
+        return serving([*self.command, "serve", self.model, *fixed, *flags], self.log, env, timeout_s=400)
+
+
+class CpuRig(Rig):
+    """Real inference with SmolLM2 on vLLM's CPU back end."""
+
+    def __init__(self, log_folder=None):
+        # Without AVX-512, bfloat16 is several times slower than float32.
+        flags = {"enforce-eager": True, "dtype": "float32", "block-size": 32, "max-model-len": 2048}
+        super().__init__("cpu", flags, log_folder)
+
+
+class SleeperRig(Rig):
+    """Official vLLM with a worker that sleeps in place of a GPU. See inside/sleeper_worker.py."""
+
+    def __init__(self, log_folder=None):
+        super().__init__("sleeper", {"max-model-len": 8192}, log_folder)
+
+    def resolve(self, argvs):
+        """What vLLM makes of each argument list, such as `["serve", model, "--config", file]`.
+
+        Each result is `{"error": text}`, or the settings that the engine would use, by dashed flag name.
+        """
+        return self._call("resolve.py", [list(map(str, argv)) for argv in argvs])
+
+    def schedule(self, scenarios):
+        """Each scenario's steps under vLLM's scheduler. inside/schedule.py gives both formats."""
+        return self._call("schedule.py", scenarios, self.model)
+
+    def _call(self, script, cases, *arguments):
+        with tempfile.TemporaryDirectory() as scratch:
+            source, target = Path(scratch, "cases.json"), Path(scratch, "results.json")
+            source.write_text(json.dumps(cases))
+            command = [self.python, install.HERE / "inside" / script, source, target, *arguments]
+            run = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+            if run.returncode:
+                raise RuntimeError(f"{script} failed:\n{run.stderr[-4000:]}")
+            return json.loads(target.read_text())
