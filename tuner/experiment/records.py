@@ -75,6 +75,7 @@ class Measurement(BaseModel):
     score: float | None = None
     violations: list[Violation] = []
     kv_cache_tokens: int | None = None
+    max_model_len: int | None = None
     argv: list[str] = []
     started_at: datetime | None = None
     startup_s: float = 0

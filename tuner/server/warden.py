@@ -58,12 +58,18 @@ def end_leftovers(place: Path) -> None:
 
     The caller must own `place`, so that none of those launches is in use.
     """
-    found = []
     place = place.resolve()
+    sessions: dict[psutil.Process, int] = {}
+    marked = set()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
+            sessions[process] = os.getsid(process.pid)
             mark = process.environ().get(_MARK)
-            if mark and Path(mark).is_relative_to(place) and process.pid != os.getpid():
-                process.kill()
-                found.append(process)
-    psutil.wait_procs(found, timeout=3)
+            if mark and Path(mark).is_relative_to(place):
+                marked.add(sessions[process])
+    # Each launch has a session to itself, which also finds a process that has lost its environment.
+    leftovers = [process for process, session in sessions.items() if session in marked - {os.getsid(0)}]
+    for process in leftovers:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(leftovers, timeout=3)
