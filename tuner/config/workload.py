@@ -1,13 +1,20 @@
 """The `workload` section: what is sent, and how hard."""
 
+import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
-from tuner.config.base import Section, as_list
-from tuner.config.metrics import ConstraintField
-from tuner.config.units import PositiveSeconds
+from tuner.config.base import Section, SettingError, as_list
+from tuner.config.shape import Chain, Counts, Pauses, TierConfig, check_distinct
+from tuner.config.units import PositiveSeconds, Seconds
+
+MAX_USERS = 1024
+_DEFAULT_USERS = (1, 2, 4, 8)
+_FEWEST_REQUESTS = 64
+_REQUESTS_PER_USER = 4
+_SECONDS_OF_ARRIVALS = 20
 
 
 @dataclass(frozen=True)
@@ -23,27 +30,102 @@ class Level:
         return f"{self.value:g} req/s" if self.kind == "rate" else f"trace x{self.value:g}"
 
 
-class TierConfig(Section):
-    name: str
-    constraints: tuple[ConstraintField, ...] = ()
+def _as_levels(value: Any) -> Any:
+    levels = value.split(",") if isinstance(value, str) else as_list(value)
+    if not levels or any(isinstance(level, bool) for level in levels):
+        raise ValueError("give a number or a list of them, like [1, 2, 4].")
+    return levels
 
 
-class WorkloadConfig(Section):
-    concurrency: Annotated[tuple[Annotated[int, Field(ge=1, le=1024)], ...], BeforeValidator(as_list)] = (
-        1,
-        2,
-        4,
-        8,
-    )
-    requests: int | None = Field(None, ge=1)
+def _levels_schema(kind: str) -> WithJsonSchema:
+    one = {"type": [kind, "string"], "exclusiveMinimum": 0}
+    return WithJsonSchema({"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]})
+
+
+_Users = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=MAX_USERS)], ...],
+    BeforeValidator(_as_levels),
+    _levels_schema("integer"),
+]
+_Paces = Annotated[
+    tuple[Annotated[float, Field(gt=0, le=10_000)], ...],
+    BeforeValidator(_as_levels),
+    _levels_schema("number"),
+]
+
+
+class Window(Section):
+    """A stretch of a trace."""
+
+    start: Seconds = 0
+    """Counted from the trace's first row."""
+    length: PositiveSeconds | None = None
+    """Omitted means to the end."""
+
+
+class WorkloadConfig(Chain):
+    concurrency: _Users | None = None
+    """Closed loop: users at each level, who each send again when answered. Default [1, 2, 4, 8]."""
+    rate: _Paces | None = None
+    """Open loop: requests a second at each level."""
+    speedup: _Paces | None = None
+    """Replays a trace at its own timestamps, this many times faster at each level."""
+    burstiness: float = Field(1, ge=0.01, le=1000)
+    """With `rate`: 1 is Poisson, lower is burstier, higher is more even."""
+    window: Window | None = None
+    """The stretch of a trace to use."""
+    think_time: Pauses | None = None
+    """A user's pause after each reply: a length of time or {min, max}."""
+    turns: Counts | None = None
+    """Requests in one synthetic chat, each carrying the history: a number or {min, max}."""
+    requests: int | None = Field(None, ge=1, le=1_000_000)
+    """Measured at each level. Default max(64, 4 x users), 20 s of arrivals, or a trace's whole window."""
     warmup: bool = True
+    """False: all users start at once and every request counts."""
     timeout: PositiveSeconds = 120
-    shared_prefix_tokens: int = Field(0, ge=0)
-    prompt_tokens: int = 512
-    output_tokens: int = 128
-    file: str | None = None
+    """For a whole request, queueing and all its calls included."""
+    stall_timeout: PositiveSeconds = 60
+    """The longest silence in a reply that has begun."""
+    ignore_eos: bool = True
+    """False lets replies end by themselves, so candidates may do unequal work."""
+    file: str | None = Field(None, min_length=1)
+    """Prompts or a trace, in place of `prompt_tokens`. The format is recognised from the content."""
+    max_context_tokens: int | None = Field(None, ge=2)
+    """Leaves out the file's requests whose prompt and output are longer than this, and says how many."""
     tiers: tuple[TierConfig, ...] = ()
+    """A weighted mix of traffic classes."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        loads = [name for name in ("concurrency", "rate", "speedup") if getattr(self, name)]
+        if len(loads) > 1:
+            raise SettingError(f"{loads[0]} and {loads[1]} are two kinds of load. Keep one.", loads[1])
+        for name in loads:
+            check_distinct(list(getattr(self, name)), name)
+        check_distinct([tier.name for tier in self.tiers], "tiers")
+        for name in ("speedup", "window", "max_context_tokens"):
+            if getattr(self, name) and not self.file:
+                raise SettingError(f"{name} applies to a file. Name one under `file`, or leave it out.", name)
+        for name in ("prompt_tokens", "turns"):
+            if getattr(self, name) and self.file:
+                raise SettingError(f"the file gives the prompts, so {name} has no effect. Remove it.", name)
+        if self.burstiness != 1 and not self.rate:
+            raise SettingError(
+                "burstiness shapes arrivals at a rate. Add `rate`, or remove it.", "burstiness"
+            )
+        if self.turns and self.turns.max > 1000:
+            raise SettingError("a chat can have at most 1000 turns.", "turns")
+        return self
 
     @property
     def levels(self) -> list[Level]:
-        return [Level("concurrency", users) for users in self.concurrency]
+        if self.rate:
+            return [Level("rate", rate) for rate in self.rate]
+        if self.speedup or (self.window and not self.concurrency):
+            return [Level("speedup", speedup) for speedup in self.speedup or (1,)]
+        return [Level("concurrency", users) for users in self.concurrency or _DEFAULT_USERS]
+
+    def requests_at(self, level: Level) -> int:
+        """How many requests are measured. A trace at its own timestamps decides that itself."""
+        per_unit = _REQUESTS_PER_USER if level.kind == "concurrency" else _SECONDS_OF_ARRIVALS
+        return self.requests or max(_FEWEST_REQUESTS, math.ceil(per_unit * level.value))

@@ -1,0 +1,103 @@
+"""What one level sends, as lengths and ids. Text is rendered from these only for a real server."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+from tuner.config.workload import Level
+
+Run = tuple[int, int]
+"""(id, tokens). Two prompts are the same for as long as their runs are; at the first pair that differs,
+they go on together for the shorter count if the ids agree, and otherwise part at once."""
+
+
+def run_id(*key: object) -> int:
+    """A 63-bit id that is the same for the same key, on any machine."""
+    text = "\0".join(map(str, key)).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) >> 1
+
+
+class Message(NamedTuple):
+    role: str
+    runs: tuple[Run, ...]
+    literal: Mapping[str, Any] | None = None  # the user's own message; its runs' counts are estimates
+    tag: int | None = None  # written before a literal's text, to keep a reused one out of the cache
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One chat completion."""
+
+    name: str  # empty where the request is a single call
+    messages: tuple[Message, ...]
+    runs: tuple[Run, ...]  # the whole prompt, chat template included
+    prompt_tokens: int
+    output_tokens: int
+    fields: Mapping[str, Any]  # further fields of the body
+    line: int | None = None  # in the workload's file
+
+    @property
+    def context_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+    @property
+    def stated_tokens(self) -> int:
+        """The part of the context whose length is known without a tokenizer."""
+        known = (tokens for message in self.messages if not message.literal for _, tokens in message.runs)
+        return sum(known) + self.output_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What a user waits for: its calls are sent one after another, and a failed one ends it."""
+
+    calls: tuple[Call, ...]
+    tier: str | None = None
+    priority: int | None = None
+    think_s: float = 0  # the user's pause afterwards
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """One user's requests in turn. Most have only one."""
+
+    requests: tuple[Request, ...]
+    gap_s: float = 0  # open loop: until the next chat arrives
+
+
+class Chats:
+    """An endless sequence, made a block at a time and kept, so that replaying a plan costs nothing."""
+
+    def __init__(self, block: Callable[[int], list[Chat]]) -> None:
+        self._block = block
+        self._blocks: list[list[Chat]] = []
+
+    def __iter__(self) -> Iterator[Chat]:
+        for number in count():
+            if number == len(self._blocks):
+                self._blocks.append(self._block(number))
+            yield from self._blocks[number]
+
+
+@dataclass(frozen=True)
+class LevelPlan:
+    """One level's traffic. `tuner.workload.driver.Driver` decides when each request goes."""
+
+    level: Level
+    measured: int  # how many requests will count
+    chats: Chats  # started while requests are being counted, so every launch measures the same ones
+    filler: Chats  # started before and after
+    warmup: bool
+    ramp_s: float  # closed loop with warm-up: the most time that the users' starts are spread over
+    timeout_s: float
+    stall_timeout_s: float
+    ignore_eos: bool
+    file: str | None  # for messages about a call's `line`
+    extremes: tuple[Call, ...]  # the calls to check against the server's context length, longest first
+
+    @property
+    def users(self) -> int | None:
+        """None in an open loop."""
+        return int(self.level.value) if self.level.kind == "concurrency" else None

@@ -1,0 +1,130 @@
+"""The part of a workload file that is played. Memory follows this sample, not the file."""
+
+import json
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+from tuner.config.workload import Window, WorkloadConfig
+from tuner.errors import InputError
+from tuner.workload.prompts import DEFAULT_OUTPUT_TOKENS
+from tuner.workload.rows import Row
+
+_FEWEST_ROWS = 256
+_LONGEST_REPLAY = 100_000
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Sample:
+    rows: list[Row]  # in file order; by time where they are replayed
+    notes: list[str]
+
+    @classmethod
+    def take(cls, config: WorkloadConfig, seed: int) -> Self:
+        """Reads all of `config.file`, so that a bad row anywhere is found."""
+        from tuner.workload.files import read_rows
+
+        notes: list[str] = []
+        replay = config.levels[0].kind == "speedup"
+        rows = read_rows(Path(config.file or ""), notes)
+        if replay or config.window:
+            rows = _within(rows, config.window or Window(), config.file)
+        if config.max_context_tokens:
+            rows = _short_enough(rows, config, notes)
+        if (first := next(rows, None)) is None:
+            reason = " ".join(notes) or ("Widen workload.window." if config.window else "Add some.")
+            raise InputError(f"{config.file}: there are no requests to send. {reason}")
+        rows = chain([first], rows)
+        if replay:
+            return cls(_replayed(rows, config), notes)
+        size = max(_FEWEST_ROWS, *map(config.requests_at, config.levels))
+        # Rows far apart share few prefixes, so a trace that states them is taken in one piece.
+        return cls(_opening(rows, size) if first.blocks else _reservoir(rows, size, seed), notes)
+
+    @classmethod
+    def restore(cls, path: Path) -> Self:
+        try:
+            with path.open(encoding="utf-8") as file:
+                header, *rows = map(json.loads, file)
+            if header["format"] != _FORMAT or header["rows"] != len(rows):
+                raise ValueError
+            return cls([Row(**row) for row in rows], header["notes"])
+        except OSError as error:
+            raise InputError(f"{path}: cannot read the saved workload: {error.strerror}.") from None
+        except (ValueError, TypeError, KeyError):
+            raise InputError(f"{path}: the saved workload is damaged. Restore it from a copy.") from None
+
+    def to_text(self) -> str:
+        header = {"format": _FORMAT, "rows": len(self.rows), "notes": self.notes}
+        return "".join(json.dumps(entry) + "\n" for entry in (header, *map(_plain, self.rows)))
+
+    def content(self) -> list[dict[str, Any]]:
+        """What decides the requests: no line numbers, and times to the millisecond from the first."""
+        origin_s = self.rows[0].time_s or 0
+        return [
+            _plain(replace(row, line=0, time_s=round((row.time_s or origin_s) - origin_s, 3)))
+            for row in self.rows
+        ]
+
+
+def _plain(row: Row) -> dict[str, Any]:
+    values = {field.name: getattr(row, field.name) for field in fields(row)}
+    return {name: value for name, value in values.items() if value or (name == "time_s" and value == 0)}
+
+
+def _within(rows: Iterable[Row], window: Window, file: str | None) -> Iterator[Row]:
+    origin_s = None
+    for row in rows:
+        if row.time_s is None:
+            raise InputError(
+                f"{file}:{row.line}: this request has no timestamp, which speedup and window need. "
+                "Add one, or use concurrency or rate."
+            )
+        origin_s = row.time_s if origin_s is None else origin_s
+        offset_s = round(row.time_s - origin_s, 6)
+        # Logs are often a little out of order, so an early row belongs to a window that starts at 0.
+        if max(offset_s, 0) >= window.start and (
+            not window.length or offset_s < window.start + window.length
+        ):
+            yield row
+
+
+def _short_enough(rows: Iterable[Row], config: WorkloadConfig, notes: list[str]) -> Iterator[Row]:
+    limit, seen, dropped = config.max_context_tokens or 0, 0, 0
+    output_tokens = config.output_tokens.max if config.output_tokens else DEFAULT_OUTPUT_TOKENS
+    for row in rows:
+        seen += 1
+        if row.context_tokens(output_tokens) <= limit:
+            yield row
+        else:
+            dropped += 1
+    if dropped:
+        notes.append(f"{dropped} of {seen} requests are over max_context_tokens ({limit}) and are left out.")
+
+
+def _opening(rows: Iterable[Row], size: int) -> list[Row]:
+    return [row for index, row in enumerate(rows) if index < size]
+
+
+def _replayed(rows: Iterable[Row], config: WorkloadConfig) -> list[Row]:
+    taken = _opening(rows, config.requests or _LONGEST_REPLAY + 1)
+    if not config.requests and len(taken) > _LONGEST_REPLAY:
+        raise InputError(
+            f"{config.file}: over {_LONGEST_REPLAY:,} requests would be replayed for every candidate. "
+            "Choose a part, like `window: {start: 10m, length: 5m}`."
+        )
+    return sorted(taken, key=lambda row: row.time_s or 0)
+
+
+def _reservoir(rows: Iterable[Row], size: int, seed: int) -> list[Row]:
+    generator, kept = random.Random(f"{seed} sample"), list[tuple[int, Row]]()
+    for index, row in enumerate(rows):
+        if index < size:
+            kept.append((index, row))
+        elif (place := int(generator.random() * (index + 1))) < size:
+            kept[place] = (index, row)
+    return [row for _, row in sorted(kept, key=lambda pair: pair[0])]
