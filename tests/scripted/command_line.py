@@ -31,7 +31,7 @@ def parse(arguments, minor):
         parser.exit()
     dashed = [re.sub(r"^--[^.=]*", lambda name: name[0].replace("_", "-"), word) for word in arguments]
     given = vars(parser.parse_args(dashed))
-    given["model"] = given.pop("model_tag") or given.get("model", "Qwen/Qwen3-0.6B")
+    given["model"] = given.pop("model_tag") or given.get("model", defaults["model"])
     return given, defaults | given
 
 
@@ -44,7 +44,6 @@ def _build_parser(minor):
     parser.add_argument(
         "model_tag", nargs="?", help="The model tag to serve (optional if specified in config)"
     )
-    parser.add_argument("--model", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     defaults = {}
     for title, options in GROUPS.items():
         group = parser if title == "options" else parser.add_argument_group(title, f"Settings of {title}.")
@@ -69,6 +68,8 @@ def _add(group, option, minor):
         group.add_argument(*names, action="store_true", **common)
     elif option.kind is list:
         group.add_argument(*names, nargs="+", metavar=metavar, **common)
+    elif isinstance(option.kind, list):
+        group.add_argument(*names, metavar=str(option.kind), **common)
     elif isinstance(option.kind, tuple):
         group.add_argument(*names, choices=option.kind, **common)
     else:

@@ -1,5 +1,6 @@
 """Fills in vLLM's defaults for an L40S, and applies its rules with its own messages."""
 
+from .options import KV_DTYPES
 from .settings import minor_version
 
 QUANTIZATIONS = ["awq", "awq_marlin", "compressed-tensors", "fp8", "gptq", "gptq_marlin", "modelopt", "mxfp4"]
@@ -31,7 +32,8 @@ def resolve(parsed, settings):
     default("served-model-name", [flags["model"]])
     scale = 2 if flags.get("performance-mode") == "throughput" else 1
     whole_prompt = 0 if flags["enable-chunked-prefill"] else flags["max-model-len"]
-    default("max-num-batched-tokens", max(2048 * scale, whole_prompt))
+    usable = (flags["max-num-seqs"] or 256 * scale) * flags["max-model-len"]
+    default("max-num-batched-tokens", min(max(2048 * scale, whole_prompt), usable))
     default("max-num-seqs", min(256 * scale, flags["max-num-batched-tokens"]))
     return flags
 
@@ -57,6 +59,11 @@ def _rules(flags, settings):
         "ModelConfig",
         flags["quantization"] not in (None, *methods),
         f"Value error, Unknown quantization method: {flags['quantization']}. Must be one of {methods}.",
+    )
+    yield (
+        "CacheConfig",
+        flags["kv-cache-dtype"] not in KV_DTYPES,
+        f"Value error, Invalid kv_cache_dtype: {flags['kv-cache-dtype']!r}. Valid values are: {KV_DTYPES}",
     )
     yield "CacheConfig", memory is not None and memory > 1, "Input should be less than or equal to 1"
     yield "SchedulerConfig", min(seqs, tokens) < 1, "Input should be greater than or equal to 1"

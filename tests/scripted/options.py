@@ -5,6 +5,7 @@ import re
 from collections import namedtuple
 
 # `kind` is a converter, a tuple of choices, `bool` (with a negation), `list`, or None for a bare switch.
+# A list of values is shown in the help, but left for the engine's configuration to check.
 # `since` and `until` are minor versions, both included.
 Option = namedtuple("Option", "names kind default since until", defaults=(None, 0, 999))
 
@@ -22,7 +23,7 @@ def human_readable_int_or_auto(text):
 
 
 OLD_KV_DTYPES = ("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc")
-KV_DTYPES = tuple(sorted((*OLD_KV_DTYPES, "float16", "fp8_per_token_head", "int8_per_token_head", "nvfp4")))
+KV_DTYPES = sorted((*OLD_KV_DTYPES, "float16", "fp8_per_token_head", "int8_per_token_head", "nvfp4"))
 
 GROUPS = {
     "options": [
@@ -56,6 +57,7 @@ GROUPS = {
         Option("--max-logprobs", int, 20),
         Option("--max-model-len", human_readable_int, until=11),
         Option("--max-model-len", human_readable_int_or_auto, since=19),
+        Option("--model", str, "Qwen/Qwen3-0.6B"),
         Option("--override-generation-config", json.loads),
         Option("--quantization -q", str),
         Option("--revision", str),
