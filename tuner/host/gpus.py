@@ -1,0 +1,213 @@
+"""Which GPUs a launch gets, under the ids that CUDA_VISIBLE_DEVICES takes, and who holds their memory."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import psutil
+
+from tuner.config.model import Config
+from tuner.errors import InputError
+from tuner.host import nvml
+from tuner.server.rules import gpus_needed
+
+_PARALLEL_FLAGS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_ID = re.compile(r"[0-9]{1,4}|(GPU|MIG)-[\w/-]+")
+_POLL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str  # what to put in CUDA_VISIBLE_DEVICES
+    index: int  # NVML's and nvidia-smi's, which may differ
+    name: str
+    memory_gib: float | None
+    compute_capability: float | None
+    fault: str | None = None  # why it does not answer
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs that a server would see, in CUDA's order. Empty with no NVML, no GPU, or all hidden."""
+    return _find(_visible_ids(os.environ), os.environ)
+
+
+def find_gpus(ids: Sequence[str] | None) -> list[Gpu]:
+    """The GPUs with these ids, as far as NVML knows them. None is the first visible one, as in vLLM."""
+    return visible_gpus()[:1] if ids is None else _find(ids, os.environ)
+
+
+def available_gpus(config: Config, ids: Sequence[str] | None) -> list[Gpu]:
+    """What this config's server can see: `ids`, else what `server.env` or the environment leaves visible."""
+    env = {**os.environ, **config.server.variables}
+    return _find(_visible_ids(env) if ids is None else ids, env)
+
+
+def parallel_range(config: Config) -> tuple[int, int]:
+    """The fewest and the most GPUs that one of the config's launches takes."""
+    baseline = config.baseline_flags
+    sizes = [
+        [gpus_needed({name: value}) for value in (config.search or {}).get(name, [baseline.get(name)])]
+        for name in _PARALLEL_FLAGS
+    ]
+    return min(gpus_needed(baseline), prod(map(min, sizes))), max(
+        gpus_needed(baseline), prod(map(max, sizes))
+    )
+
+
+def driver_version() -> str | None:
+    return nvml.driver().version
+
+
+def order_is_uncertain(devices: Iterable[nvml.Device], env: Mapping[str, str]) -> bool:
+    """Whether CUDA may number the GPUs otherwise than NVML: it puts the fastest model first."""
+    models = {device.name for device in devices if not device.fault}
+    return len(models) > 1 and env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+
+
+def gpu_groups(option: str, size: int) -> list[list[str]]:
+    """`--gpus` as groups of `size` ids. It takes indices, ranges, UUIDs or `all`. Raises InputError."""
+    devices = nvml.driver().devices
+    inherited = _visible_ids(os.environ)
+    if option.strip().lower() == "all":
+        ids = [gpu.id for gpu in visible_gpus()] or inherited or []
+        if not ids:
+            raise InputError("--gpus all found no GPU. Name them, like --gpus 0,1, or run `tuner doctor`.")
+    else:
+        ids = _parse(option)
+        if inherited is None and order_is_uncertain(devices, os.environ) and any(map(str.isdigit, ids)):
+            raise InputError(
+                "--gpus: this machine has several GPU models, which CUDA and nvidia-smi may number "
+                "differently. Run `export CUDA_DEVICE_ORDER=PCI_BUS_ID` first, or give UUIDs."
+            )
+    ordered = _in_cuda_order(devices, os.environ)
+    ids = [_allowed(gpu_id, inherited, ordered) for gpu_id in ids]
+    if len({_match(gpu_id, ordered) or gpu_id for gpu_id in ids}) < len(ids):
+        raise InputError(f"--gpus {option} names a GPU twice. Name each once.")
+    if len(models := {gpu.name for gpu in _find(ids, os.environ)}) > 1:
+        raise InputError(
+            f"--gpus {option} mixes {' and '.join(sorted(models))}, whose timings cannot be compared. "
+            "Name GPUs of one model."
+        )
+    if len(ids) % size:
+        raise InputError(
+            f"--gpus {option} names {len(ids)}, but each launch takes {size} GPUs (tensor-parallel-size and "
+            f"the like). Name a multiple of {size}."
+        )
+    return [ids[start : start + size] for start in range(0, len(ids), size)]
+
+
+def used_memory_mib(ids: list[str] | None) -> float | None:
+    """Memory in use, summed over these GPUs. None where NVML cannot say."""
+    with nvml.session():
+        return _used_mib([nvml.read(gpu.index) for gpu in find_gpus(ids)])
+
+
+def wait_for_memory(ids: list[str] | None, at_most_mib: float, timeout_s: float) -> str | None:
+    """None once no more than `at_most_mib` is in use, or if it is unreadable; else who still holds it."""
+    deadline = time.monotonic() + timeout_s
+    with nvml.session():
+        gpus = find_gpus(ids)
+        while True:
+            readings = [nvml.read(gpu.index) for gpu in gpus]
+            used_mib = _used_mib(readings)
+            if used_mib is None or used_mib <= at_most_mib:
+                return None
+            if time.monotonic() >= deadline:
+                holders = name_holders([holder for reading in readings for holder in reading.holders])
+                names = ",".join(gpu.id for gpu in gpus)
+                held = f"{used_mib:,.0f} MiB in use after {timeout_s:g} s"
+                return f"GPU {names} still has {held}, held by {holders}."
+            time.sleep(_POLL_S)
+
+
+def name_holders(holders: Iterable[nvml.Holder]) -> str:
+    """The processes in words, largest first."""
+    largest = sorted(holders, key=lambda holder: -(holder.memory_mib or 0))[:4]
+    return ", ".join(map(_name_holder, largest)) or "a process that is not visible from here"
+
+
+def _name_holder(holder: nvml.Holder) -> str:
+    size = f", {holder.memory_mib:,.0f} MiB" if holder.memory_mib else ""
+    try:
+        # The name alone: a command line may hold a secret.
+        return f"{psutil.Process(holder.pid).name()} (pid {holder.pid}{size})"
+    except psutil.Error:
+        return f"a process that is not visible from here (host pid {holder.pid}{size})"
+
+
+def _used_mib(readings: list[nvml.Reading]) -> float | None:
+    known = [reading.memory_used_mib for reading in readings if reading.memory_used_mib is not None]
+    return sum(known) if known else None
+
+
+def _visible_ids(env: Mapping[str, str]) -> list[str] | None:
+    """None where the variable is unset. CUDA stops at the first entry that it cannot read, such as -1."""
+    if _VISIBLE not in env:
+        return None
+    ids = []
+    for entry in map(str.strip, env[_VISIBLE].split(",")):
+        if not _ID.fullmatch(entry):
+            break
+        ids.append(entry)
+    return ids
+
+
+def _in_cuda_order(devices: Sequence[nvml.Device], env: Mapping[str, str]) -> list[nvml.Device]:
+    if not order_is_uncertain(devices, env):
+        return list(devices)
+    # CUDA's own measure of speed is not published. The doctor asks for PCI order on such a machine.
+    return sorted(devices, key=lambda device: (-(device.compute_capability or 0), -(device.memory_gib or 0)))
+
+
+def _match(gpu_id: str, ordered: list[nvml.Device]) -> nvml.Device | None:
+    if gpu_id.isdigit():
+        return ordered[int(gpu_id)] if int(gpu_id) < len(ordered) else None
+    matches = [device for device in ordered if device.uuid.startswith(gpu_id)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _find(ids: Sequence[str] | None, env: Mapping[str, str]) -> list[Gpu]:
+    ordered = _in_cuda_order(nvml.driver().devices, env)
+    gpus = []
+    for gpu_id in map(str, range(len(ordered))) if ids is None else ids:
+        if (found := _match(gpu_id, ordered)) is None:
+            break
+        gpus.append(
+            Gpu(gpu_id, found.index, found.name, found.memory_gib, found.compute_capability, found.fault)
+        )
+    return gpus
+
+
+def _parse(option: str) -> list[str]:
+    ids: list[str] = []
+    for part in map(str.strip, option.split(",")):
+        span = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", part)
+        if span and int(span[1]) <= int(span[2] or span[1]):
+            ids += map(str, range(int(span[1]), int(span[2] or span[1]) + 1))
+        elif _ID.fullmatch(part):
+            ids.append(part)
+        else:
+            raise InputError(f'--gpus: "{part}" is not a GPU. Write indices like 0,1 or 0-3, UUIDs, or all.')
+    return ids
+
+
+def _allowed(gpu_id: str, inherited: list[str] | None, ordered: list[nvml.Device]) -> str:
+    """The id as the inherited list spells it."""
+    device = _match(gpu_id, ordered)
+    if inherited is not None:
+        same = [own for own in inherited if own == gpu_id or (device and _match(own, ordered) == device)]
+        if not same:
+            raise InputError(
+                f'--gpus: GPU {gpu_id} is outside {_VISIBLE}="{os.environ[_VISIBLE]}". '
+                "Name GPUs from that list, or unset it."
+            )
+        gpu_id = same[0]
+    if ordered and device is None and not gpu_id.startswith("MIG-"):
+        raise InputError(f"--gpus: there is no GPU {gpu_id}. `nvidia-smi -L` lists the {len(ordered)} here.")
+    if device and device.fault:
+        raise InputError(f"--gpus: GPU {gpu_id} does not answer ({device.fault}). Leave it out.")
+    return gpu_id

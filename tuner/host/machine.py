@@ -1,0 +1,53 @@
+"""The record of what a result depends on besides its config."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from tuner import __version__
+from tuner.config.model import Config
+from tuner.config.secrets import is_secret
+from tuner.host.gpus import available_gpus, driver_version, parallel_range
+from tuner.host.models import revisions
+from tuner.server.seam import Environment
+from tuner.simulator.gpus import find_gpu
+
+_STEERING = re.compile(r"(VLLM|NCCL|PYTORCH|TORCH|TORCHINDUCTOR|TRITON|FLASHINFER|CUBLAS|CUDA|OMP)_")
+# These say where things are. They differ between equal machines and change no result.
+_PLACES = re.compile(r"VISIBLE_DEVICES$|_(DIR|ROOT|HOME|PATH|IP|HOST|ADDR)$|_PORT(_|$)")
+
+
+def describe(config: Config, vllm_version: str, gpu_ids: list[str] | None) -> Environment:
+    """This machine. `server.gpu` gives the GPU's figures, and its name where NVML shows none."""
+    gpus = available_gpus(config, gpu_ids)[: parallel_range(config)[1]]
+    given = find_gpu(config.server.gpu) if config.server.gpu else None
+    first = given or (gpus[0] if gpus else None)
+    return Environment(
+        vllm_version=vllm_version,
+        gpu=gpus[0].name if gpus else given.name if given else None,
+        gpu_count=len(gpus),
+        gpu_memory_gib=first.memory_gib if first else None,
+        compute_capability=first.compute_capability if first else None,
+        driver=driver_version(),
+        cpu=_cpu_name(),
+        cpu_count=os.cpu_count(),
+        system=f"{platform.system()} {platform.release()} {platform.machine()}",
+        model_revisions=revisions(config),
+        variables={
+            name: value
+            for name, value in sorted(os.environ.items())
+            if _STEERING.match(name) and not _PLACES.search(name) and not is_secret(name, value)
+        },
+        packages={"python": platform.python_version(), "tuner": __version__, "optuna": version("optuna")},
+    )
+
+
+def _cpu_name() -> str | None:
+    with suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine() or None

@@ -1,0 +1,128 @@
+"""The checkpoints that a config can launch, and what of them is on this disk. No network is used."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.config.flags import FlagValue
+from tuner.config.model import Config
+from tuner.config.secrets import referenced_name
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_DIGESTED_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".model", ".jinja", ".tiktoken", ".py")
+_PIECES = 16
+_PIECE_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # a hub name or a path
+    revision: str = "main"
+
+    @property
+    def path(self) -> Path:
+        return Path(os.path.expanduser(self.name))  # noqa: PTH111 - Path's raises for an unknown user
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.exists(self.path)  # noqa: PTH110 - Path's raises for a name that is too long
+
+    @property
+    def on_hub(self) -> bool:
+        """Whether the name has the form of a hub's."""
+        return re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", self.name) is not None
+
+
+def checkpoints(config: Config) -> list[Checkpoint]:
+    """Every model that a launch may load, draft models included. The baseline's comes first."""
+    names = [str(name or config.model) for name in values_of(config, "model")]
+    found = [
+        Checkpoint(name, str(revision or "main"))
+        for name in names
+        for revision in values_of(config, "revision")
+    ]
+    for speculation in values_of(config, "speculative-config"):
+        if isinstance(speculation, dict) and speculation.get("model") not in (None, "ngram", "[ngram]"):
+            found.append(Checkpoint(str(speculation["model"]), str(speculation.get("revision") or "main")))
+    return list(dict.fromkeys(found))
+
+
+def values_of(config: Config, flag: str) -> list[FlagValue]:
+    """The baseline's value of a flag, then the searched ones."""
+    return [config.baseline_flags.get(flag), *(config.search or {}).get(flag, [])]
+
+
+def server_variables(config: Config) -> dict[str, str]:
+    """The server's whole environment, secrets included. A reference to an unset variable is empty."""
+    env = dict(os.environ)
+    for name, value in config.server.variables.items():
+        source = referenced_name(value)
+        env[name] = os.environ.get(source, "") if source else value
+    return env
+
+
+def hub_home(env: Mapping[str, str]) -> Path:
+    cache = env.get("XDG_CACHE_HOME") or "~/.cache"
+    return Checkpoint(env.get("HF_HOME") or f"{cache}/huggingface").path
+
+
+def hub_cache(env: Mapping[str, str]) -> Path:
+    given = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE")
+    return Checkpoint(given).path if given else hub_home(env) / "hub"
+
+
+def snapshot(checkpoint: Checkpoint, cache: Path) -> Path | None:
+    """The folder of a hub cache that holds this revision. Its name is the commit."""
+    if not checkpoint.on_hub:
+        return None
+    repository = cache / f"models--{checkpoint.name.replace('/', '--')}"
+    try:
+        reference = repository / "refs" / checkpoint.revision
+        commit = reference.read_text().strip() if reference.is_file() else checkpoint.revision
+        folder = repository / "snapshots" / commit
+        return folder if commit and folder.is_dir() else None
+    except (OSError, ValueError):
+        return None
+
+
+def revisions(config: Config) -> dict[str, str]:
+    """Each model's commit or folder digest. A second revision of one model is keyed `NAME@REVISION`."""
+    cache = hub_cache(server_variables(config))
+    found: dict[str, str] = {}
+    for checkpoint in checkpoints(config):
+        if revision := _revision(checkpoint, cache):
+            taken = checkpoint.name in found
+            found[f"{checkpoint.name}@{checkpoint.revision}" if taken else checkpoint.name] = revision
+    return found
+
+
+def _revision(checkpoint: Checkpoint, cache: Path) -> str | None:
+    if checkpoint.is_local:
+        try:
+            return f"sha256:{_digest(checkpoint.path)}"
+        except OSError:
+            return None
+    if re.fullmatch(r"[0-9a-f]{40}", checkpoint.revision):
+        return checkpoint.revision
+    folder = snapshot(checkpoint, cache)
+    return folder.name if folder else None
+
+
+def _digest(path: Path) -> str:
+    """Covers names, sizes and small files whole. Weights are sampled, since reading them takes minutes."""
+    digest = hashlib.sha256()
+    files = [path] if path.is_file() else sorted(f for f in path.iterdir() if f.suffix in _DIGESTED_SUFFIXES)
+    for file in filter(Path.is_file, files):
+        size = file.stat().st_size
+        digest.update(os.fsencode(file.name) + f"\0{size}\0".encode())
+        with file.open("rb") as stream:
+            if size <= _PIECES * _PIECE_BYTES:
+                digest.update(stream.read())
+                continue
+            for piece in range(_PIECES):
+                stream.seek((size - _PIECE_BYTES) * piece // (_PIECES - 1))
+                digest.update(stream.read(_PIECE_BYTES))
+    return digest.hexdigest()

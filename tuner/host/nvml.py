@@ -1,0 +1,163 @@
+"""The boundary to NVIDIA's management library. It raises nothing: what is unreadable is None."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pynvml
+
+_MIB = 2**20
+# Bits of nvmlClocksEventReasons. The power cap (0x4) is left out: a GPU under load is meant to run at it.
+_SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+Trouble = Literal["absent", "no_driver", "mismatch", "no_permission", "broken"]
+_TROUBLES: dict[int, Trouble] = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "absent",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "no_driver",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "mismatch",
+    pynvml.NVML_ERROR_NO_PERMISSION: "no_permission",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU under the index that nvidia-smi shows. One that does not answer has only its `fault`."""
+
+    index: int
+    uuid: str = ""
+    name: str = "unknown GPU"
+    memory_gib: float | None = None  # as CUDA counts it, less what the driver reserves
+    compute_capability: float | None = None
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Driver:
+    """What NVML knows of the machine, or the `trouble` that kept it from starting."""
+
+    version: str | None = None
+    cuda_version: float | None = None  # the newest that the driver runs
+    devices: tuple[Device, ...] = ()
+    trouble: Trouble | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process with memory on a GPU. Seen from a container, `pid` is the host's."""
+
+    pid: int
+    memory_mib: float | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One GPU at one moment."""
+
+    utilization: float | None = None  # 0 to 1
+    memory_used_mib: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    slowdowns: frozenset[str] | None = None
+    holders: tuple[Holder, ...] = ()
+    lost: bool = False
+
+
+@contextmanager
+def session() -> Iterator[Any]:
+    """Keeps NVML loaded, which makes `read` cheap. Yields the error that it failed with, or None."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        failure = error
+    else:
+        failure = None
+    try:
+        yield failure
+    finally:
+        if failure is None:
+            _ask(pynvml.nvmlShutdown)
+
+
+def driver() -> Driver:
+    with session() as error:
+        if error is not None:
+            return Driver(trouble=_TROUBLES.get(error.value, "broken"), error=str(error))
+        cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+        return Driver(
+            version=_ask(pynvml.nvmlSystemGetDriverVersion),
+            cuda_version=cuda and cuda // 1000 + cuda % 1000 // 10 / 10,
+            devices=tuple(map(_device, range(_ask(pynvml.nvmlDeviceGetCount) or 0))),
+        )
+
+
+def read(index: int) -> Reading:
+    with session() as failure:
+        if failure is not None:
+            return Reading()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            memory = _memory(handle)
+        except pynvml.NVMLError as error:
+            return Reading(lost=error.value == pynvml.NVML_ERROR_GPU_IS_LOST)
+        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        power_mw = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+        return Reading(
+            utilization=None if rates is None else rates.gpu / 100,
+            memory_used_mib=None if memory is None else memory.used / _MIB,
+            temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+            power_w=None if power_mw is None else power_mw / 1000,
+            slowdowns=_slowdowns(handle),
+            holders=tuple(
+                Holder(process.pid, process.usedGpuMemory and process.usedGpuMemory / _MIB)
+                for process in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+            ),
+        )
+
+
+def _device(index: int) -> Device:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        memory = _memory(handle)
+    except pynvml.NVMLError as error:
+        return Device(index, fault=str(error))
+    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    return Device(
+        index,
+        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle) or "",
+        name=_ask(pynvml.nvmlDeviceGetName, handle) or Device.name,
+        memory_gib=None if memory is None else round((memory.used + memory.free) / 2**30, 2),
+        compute_capability=capability and float("{}.{}".format(*capability)),
+    )
+
+
+def _memory(handle: Any) -> Any:
+    """Raises only for a GPU that is gone. MIG and unified memory have no figure to give."""
+    # Version 2 keeps the driver's reserve out of `used` and `free`. Drivers before 510 lack it.
+    if (memory := _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)) is not None:
+        return memory
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED):
+            raise
+        return None
+
+
+def _slowdowns(handle: Any) -> frozenset[str] | None:
+    # Driver 535 renamed the call.
+    for call in (
+        pynvml.nvmlDeviceGetCurrentClocksEventReasons,
+        pynvml.nvmlDeviceGetCurrentClocksThrottleReasons,
+    ):
+        if (reasons := _ask(call, handle)) is not None:
+            return frozenset(name for bit, name in _SLOWDOWNS.items() if reasons & bit)
+    return None
+
+
+def _ask(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers return names that are not UTF-8
+        return None

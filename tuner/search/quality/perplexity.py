@@ -1,0 +1,70 @@
+"""Perplexity over a fixed text, from the log probabilities that vLLM gives for a prompt."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.search.quality.client import Client, ProbeError
+from tuner.search.quality.prose import PASSAGES, sentences
+
+_LEAST_WORDS = 1200
+# The text must not depend on the tokenizer, or two checkpoints would be scored on different texts.
+_WORDS_PER_TOKEN = 0.8
+_WORST_LOGPROB = -50.0  # stands for NaN and -inf, which overflow in FP8 produces
+_SHRINKS = 4
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    value: float
+    words: int
+    tokens: int
+
+
+def texts(seed: int, words: int) -> list[str]:
+    """Texts of about this length. Each ends in natural passages, where a long context's damage shows most."""
+    count = min(len(PASSAGES), math.ceil(_LEAST_WORDS / words))
+    made = []
+    for number in range(count):
+        ending = "\n\n".join(PASSAGES[number::count]).split(" ")[:words]
+        opening = sentences(f"{seed} perplexity {number}", words - len(ending) - len(PASSAGES))
+        made.append(f"{' '.join(opening)}\n\n{' '.join(ending)}".lstrip())
+    return made
+
+
+async def measure_perplexity(client: Client, seed: int, context_tokens: int) -> Perplexity:
+    """Raises ProbeError where the server offers no prompt logprobs."""
+    words = max(8, int(context_tokens * _WORDS_PER_TOKEN))
+    for _ in range(_SHRINKS):
+        try:
+            return await _score(client, texts(seed, words))
+        except ProbeError as error:
+            if not error.too_long:
+                raise
+            words = max(8, int(words * 0.75))
+    return await _score(client, texts(seed, words))
+
+
+async def _score(client: Client, prompts: list[str]) -> Perplexity:
+    logprobs: list[float] = []
+    for prompt in prompts:
+        # With 0, each position holds the prompt's own token and no other.
+        choice = await client.choice("/v1/completions", prompt=prompt, max_tokens=1, prompt_logprobs=0)
+        entries = choice.get("prompt_logprobs")
+        scored = [_own_logprob(entry) for entry in entries if entry] if isinstance(entries, list) else []
+        if not scored:
+            raise ProbeError("/v1/completions gave no prompt_logprobs")
+        logprobs += scored
+    words = sum(len(prompt.split()) for prompt in prompts)
+    return Perplexity(math.exp(-math.fsum(logprobs) / len(logprobs)), words, len(logprobs))
+
+
+def _own_logprob(entry: Any) -> float:
+    """vLLM lists the prompt's own token first."""
+    try:
+        logprob = next(iter(entry.values()))["logprob"]
+        return (
+            min(0.0, float(logprob)) if logprob is not None and logprob > _WORST_LOGPROB else _WORST_LOGPROB
+        )
+    except (AttributeError, KeyError, TypeError, OverflowError):
+        raise ProbeError("/v1/completions gave prompt_logprobs in an unknown form") from None

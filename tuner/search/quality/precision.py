@@ -1,0 +1,35 @@
+"""Which flags change the numbers that a model computes."""
+
+import json
+import re
+
+from tuner.config.flags import Flags
+
+_CHANGES_NUMBERS = re.compile(
+    r".*(quantization|dtype).*|model|revision|code-revision|tokenizer|tokenizer-revision|model-impl"
+    r"|hf-overrides.*|model-class-overrides.*|rope-.*|disable-sliding-window|calculate-kv-scales"
+)
+# FP8 attention is a kernel of its own in each backend, and one has been wrong where the others were right.
+_BACKEND = re.compile(r"attention-(backend|config).*")
+_SYNONYMS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8", "fp8_per_tensor": "fp8"}
+
+
+def precision(flags: Flags) -> str:
+    """A name that is equal for launches that compute the same numbers, rounding from batch shapes aside."""
+    kept: Flags = {
+        name: _SYNONYMS.get(value, value) if isinstance(value, str) and name != "model" else value
+        for name, value in flags.items()
+        if _CHANGES_NUMBERS.fullmatch(name) and value not in (None, False, "auto")
+    }
+    if "kv-cache-dtype" in kept:
+        if kept["kv-cache-dtype"] == kept.get("dtype"):
+            del kept["kv-cache-dtype"]
+        else:
+            kept |= {name: value for name, value in flags.items() if _BACKEND.fullmatch(name)}
+    if flags.get("load-format") == "dummy":
+        kept["load-format"] = "dummy"
+    words = (
+        f"{name}={value if isinstance(value, str) else json.dumps(value, sort_keys=True)}"
+        for name, value in sorted(kept.items())
+    )
+    return " ".join(words) or "default"
