@@ -46,6 +46,11 @@ def available_gpus(config: Config, ids: Sequence[str] | None) -> list[Gpu]:
     return _find(_visible_ids(env) if ids is None else ids, env)
 
 
+def launch_ids(config: Config, ids: list[str] | None) -> list[str]:
+    """The GPUs to watch: `ids`, else the first of those available that the config's largest launch takes."""
+    return ids or [gpu.id for gpu in available_gpus(config, None)[: parallel_range(config)[1]]]
+
+
 def parallel_range(config: Config) -> tuple[int, int]:
     """The fewest and the most GPUs that one of the config's launches takes."""
     baseline = config.baseline_flags
