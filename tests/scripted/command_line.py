@@ -71,7 +71,7 @@ def _add(group, option, minor):
     elif isinstance(option.kind, list):
         group.add_argument(*names, metavar=str(option.kind), **common)
     elif isinstance(option.kind, tuple):
-        group.add_argument(*names, choices=option.kind, **common)
+        group.add_argument(*names, type=type(option.kind[0]), choices=option.kind, **common)
     else:
         group.add_argument(*names, type=option.kind, metavar=metavar, **common)
     return name

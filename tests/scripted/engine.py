@@ -7,7 +7,7 @@ import random
 from collections import Counter, OrderedDict
 from contextlib import asynccontextmanager
 
-TICKS_PER_S = 4000
+TICKS_PER_S = 2000
 
 
 class Engine:
@@ -21,7 +21,7 @@ class Engine:
         self._arrivals = self._largest_batch = 0
         self._held = settings.hold_until_open > 0
         self._blocks = OrderedDict()
-        self._sleepers = {}
+        self._callbacks = {}
         self._random = random.Random(f"{settings.seed}/{launch}")
         self._launch_factor = self._random.lognormvariate(0, settings.launch_noise)
 
@@ -50,24 +50,21 @@ class Engine:
             self.running -= not turn.cancelled()
             self._fill_slots()
 
-    def until(self, deadline):
-        """A future that is done at `deadline`. Streams share timers, which keeps a thousand of them cheap."""
+    def call_at(self, deadline, callback):
+        """Streams share timers, which keeps a thousand of them cheap."""
         tick = math.ceil(deadline * TICKS_PER_S)
-        if tick not in self._sleepers:
-            self._sleepers[tick] = []
-            self._loop.call_at(tick / TICKS_PER_S, self._wake, tick)
-        future = self._loop.create_future()
-        self._sleepers[tick].append(future)
-        return future
+        if tick not in self._callbacks:
+            self._callbacks[tick] = []
+            self._loop.call_at(tick / TICKS_PER_S, self._tick, tick)
+        self._callbacks[tick].append(callback)
 
     def observe(self, histogram, seconds):
         self.totals[f"{histogram}_sum"] += seconds
         self.totals[f"{histogram}_count"] += 1
 
-    def _wake(self, tick):
-        for future in self._sleepers.pop(tick):
-            if not future.done():
-                future.set_result(None)
+    def _tick(self, tick):
+        for callback in self._callbacks.pop(tick):
+            callback()
 
     def _fill_slots(self):
         while self._waiting and self.running < self._slots and not self._held:
@@ -114,11 +111,25 @@ class Pace:
         self.first_token = self.last_token = admitted + prefill_ms * self._seconds_per_ms
         self.tokens = 0
 
-    def advance(self, tokens):
-        """A future that is done when `tokens` more have been generated."""
-        engine = self._engine
-        step_ms = engine.settings.token_ms + engine.settings.batch_token_ms * (engine.running - 1)
-        self.last_token += (tokens - (self.tokens == 0)) * step_ms * self._seconds_per_ms
-        self.tokens += tokens
-        engine.totals["generation_tokens"] += tokens
-        return engine.until(self.last_token)
+    async def generate(self, total, per_chunk, emit):
+        """Call `emit(count)` as each chunk falls due. Callbacks cost half as much as waking a task."""
+        engine, settings, done, count = self._engine, self._engine.settings, asyncio.Future(), 0
+
+        def step():
+            nonlocal count
+            if done.cancelled():
+                return
+            if count:
+                self.tokens += count
+                engine.totals["generation_tokens"] += count
+                emit(count)
+            count = min(per_chunk, total - self.tokens)
+            if not count:
+                done.set_result(None)
+                return
+            step_ms = settings.token_ms + settings.batch_token_ms * (engine.running - 1)
+            self.last_token += (count - (self.tokens == 0)) * step_ms * self._seconds_per_ms
+            engine.call_at(self.last_token, step)
+
+        step()
+        await done

@@ -73,24 +73,27 @@ class Reply:
         end = float("inf") if self._fault == "drip" else end
         opening = b"" if self._settings.role_early else self._role_chunk()
         usual = None if self._options.get("continuous_usage_stats") else self._token_chunk(size, 0, None)
-        while pace.tokens < end:
-            count = min(size, end - pace.tokens)
-            await pace.advance(count)
+
+        def emit(count):
+            nonlocal opening
             if pace.tokens == end and not broken:
                 self._count_success(pace)
-                last = self._token_chunk(count, end, self._finish_reason)
                 usage = self._chunk([], self._usage(end, pace)) if self._options.get("include_usage") else b""
-                return write(opening + last + usage + DONE)
-            write(
-                opening + (usual if usual and count == size else self._token_chunk(count, pace.tokens, None))
-            )
+                chunk = self._token_chunk(count, end, self._finish_reason) + usage + DONE
+            else:
+                chunk = usual if usual and count == size else self._token_chunk(count, pace.tokens, None)
+            write(opening + chunk)
             opening = b""
+
+        await pace.generate(end, size, emit)
+        if not broken:
+            return None
         if self._fault == "stall":
             await asyncio.Future()
         return self._connection.transport.close() if self._fault == "cut" else write(self._error_event())
 
     async def _send_whole(self, pace):
-        await pace.advance(self._length)
+        await pace.generate(self._length, self._length, lambda count: None)
         if self._fault in ("stall", "drip"):
             await asyncio.Future()
         if self._fault == "cut":
