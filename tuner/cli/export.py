@@ -1,0 +1,25 @@
+"""`tuner export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli.options import Place, StudyName, err
+
+
+def export(
+    place: Place,
+    format: Annotated[
+        str, typer.Option(help="command, vllm-config, json, compose, kubernetes, systemd or warm-up.")
+    ] = "command",
+    trial: Annotated[int | None, typer.Option(help="Export this trial in place of the winner.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write. By default, stdout.")] = None,
+    study: StudyName = None,
+) -> None:
+    """Write the winning flags in a form that deploys them."""
+    from tuner.experiment.store import read_experiment
+    from tuner.output.delivery import export_to
+
+    for remark in export_to(out, place, read_experiment(place, study), format, trial):
+        err.print(remark)

@@ -1,0 +1,231 @@
+"""What a report says, in order. The page and the Markdown differ only in how they set it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from tuner.config.flags import Flags
+from tuner.config.units import format_seconds
+from tuner.config.workload import Level
+from tuner.errors import TunerError
+from tuner.experiment.records import Experiment
+from tuner.output import level_tables, setting_tables, trial_tables, verdict
+from tuner.output.diagnosis import Finding, diagnose
+from tuner.output.exports.deployment import choose
+from tuner.output.exports.shell import launch_command
+from tuner.output.level_tables import Sides
+from tuner.output.regressions import Regression
+from tuner.output.table import Cell, Table
+from tuner.output.text import count, listed, sentence
+
+if TYPE_CHECKING:
+    from tuner.output.charts import Charts
+
+_TRADE_OFFS = 8
+
+
+@dataclass(frozen=True)
+class Findings:
+    title: str
+    findings: list[Finding]
+
+
+Block: TypeAlias = "str | Cell | Table | Findings | Charts | None"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The first screen's fields, then the sections."""
+
+    name: str
+    setting: str
+    simulated: str | None
+    headline: Cell
+    summary: list[str]
+    highlights: list[level_tables.Highlight]
+    cautions: list[Cell]
+    regressions: list[Regression]
+    flags: Table
+    command: str | None
+    sections: list[Section]
+
+
+def contents(experiment: Experiment, *, with_charts: bool) -> Contents:
+    config, manifest, outcome = experiment.config, experiment.manifest, experiment.outcome
+    sides, environment = trial_tables.sides(experiment), manifest.environment
+    try:
+        command = launch_command(choose(experiment))
+    except TunerError:
+        command = None
+    setting = [
+        config.model,
+        environment.gpu,
+        f"vLLM {environment.vllm_version}",
+        f"{manifest.created_at:%Y-%m-%d}",
+    ]
+    summary = [
+        verdict.gain_sentence(experiment),
+        outcome.reason if outcome else f"The run is {experiment.state}.",
+    ]
+    sections = {
+        "Before and after" if len(sides) == 2 else "Figures": _levels(experiment, sides),
+        "Diagnosis": _diagnosis(experiment),
+        "Under load": _load(sides, with_charts),
+        "Errors": _errors(sides),
+        "The search": _search(experiment, with_charts),
+        "Quality": _quality(experiment),
+        "Every trial": [trial_tables.trials_table(experiment, experiment.trials, detail=True)],
+        "Environment": _environment(experiment),
+    }
+    return Contents(
+        name=config.name,
+        setting=" · ".join(filter(None, setting)),
+        simulated=verdict.SIMULATED if manifest.simulated else None,
+        headline=Cell(*verdict.headline(experiment)),
+        summary=[sentence(line) for line in summary if line],
+        highlights=level_tables.highlights(sides, changed=verdict.recommends_change(experiment)),
+        cautions=[Cell(*caution) for caution in verdict.cautions(experiment)],
+        regressions=verdict.winner_regressions(experiment),
+        flags=trial_tables.flags_table(experiment),
+        command=command,
+        sections=[
+            Section(title, list(filter(None, blocks))) for title, blocks in sections.items() if any(blocks)
+        ],
+    )
+
+
+def _levels(experiment: Experiment, sides: Sides) -> list[Block]:
+    if not sides:
+        return []
+    objective = experiment.config.objective
+    metrics = level_tables.columns(objective)
+    main = (
+        level_tables.change_table(sides, metrics)
+        if len(sides) == 2
+        else level_tables.levels_table(sides[0][1], metrics, sides[0][0].capitalize())
+    )
+    main.note = (
+        "Latency is the time to a whole reply, TTFT the time to its first token, and ITL the gap between "
+        "tokens. Half of the requests are within p50, and 95 in 100 within p95."
+    )
+    warnings = dict.fromkeys(
+        f"{name.capitalize()}, {at.level}: {text}"
+        for name, levels in sides
+        for at in levels
+        for text in at.warnings
+    )
+    return [
+        main,
+        *(Cell(warning, "warn") for warning in warnings),
+        *level_tables.tier_tables(sides, objective),
+        level_tables.calls_table(sides),
+        level_tables.limits_table(sides, experiment.config.limits),
+    ]
+
+
+def _diagnosis(experiment: Experiment) -> list[Block]:
+    outcome = experiment.outcome
+    if outcome is None or not (outcome.before or outcome.after):
+        return []
+    healthy = "No queueing, stalls, cache pressure, errors or saturation show at the loads played."
+    before = diagnose(experiment, experiment.config.baseline_flags, outcome.before)
+    flags: Flags | None = outcome.winner if verdict.recommends_change(experiment) else None
+    if outcome.winner is None and outcome.trial is not None:
+        flags = experiment.trial(outcome.trial).flags
+    if flags is None:
+        return [Findings("What limits the baseline", before) if before else healthy]
+    name = verdict.challenger(experiment)
+    after = diagnose(experiment, flags, outcome.after)
+    remaining = {finding.title for finding in after}
+    mended = [Finding(found.title, found.evidence, "") for found in before if found.title not in remaining]
+    return [
+        Findings(f"Seen in the baseline, and not in the {name}", mended) if mended else None,
+        Findings(f"What limits the {name}", after) if after else f"The {name} is healthy. {healthy}",
+    ]
+
+
+def _load(sides: Sides, with_charts: bool) -> list[Block]:
+    blocks: list[Block] = []
+    if any(len(levels) > 1 for _, levels in sides):
+        knees = [knee(levels) for _, levels in sides]
+        blocks.append(_knee_words(sides, knees))
+        if with_charts:
+            from tuner.output.charts import load_charts  # matplotlib is slow to import
+
+            blocks.append(load_charts(sides, knees))
+    return [*blocks, level_tables.engine_table(sides), level_tables.cold_start_table(sides)]
+
+
+def knee(levels):
+    return None
+
+
+def _knee_words(sides: Sides, knees: list[Level | None]) -> str:
+    meaning = "The knee is the load beyond which latency grows faster than throughput."
+    if not any(knees):
+        return f"{meaning} The loads played do not reach it."
+    places = [f"{at or 'not reached'} ({name})" for (name, _), at in zip(sides, knees, strict=True)]
+    return f"{meaning} Here: {listed(places)}."
+
+
+def _errors(sides: Sides) -> list[Block]:
+    if not sides:
+        return []
+    table = level_tables.errors_table(sides)
+    sent = sum(summary.sent for _, levels in sides for summary in levels)
+    return [table or f"None of the {count(sent, 'request')} behind the figures above failed."]
+
+
+def _search(experiment: Experiment, with_charts: bool) -> list[Block]:
+    if not experiment.launches:
+        return []
+    tests = experiment.confirmations
+    stages = {
+        "the baseline": [experiment.baseline] if experiment.baseline else [],
+        count(len(experiment.trials), "trial"): experiment.trials,
+        "confirmation": [launch for test in tests for launch in (*test.baseline, *test.finalist)],
+        "weighing each flag": experiment.explanations,
+    }
+    shares = [
+        f"{format_seconds(sum(launch.duration_s for launch in launches))} for {stage}"
+        for stage, launches in stages.items()
+        if launches
+    ]
+    time = "simulated GPU time" if experiment.manifest.simulated else "GPU time"
+    blocks: list[Block] = [
+        f"{count(len(experiment.launches), 'launch', 'launches')} took "
+        f"{format_seconds(experiment.gpu_time_s)} of {time}: {listed(shares)}.",
+        " ".join(map(sentence, experiment.search_notes)),
+    ]
+    if with_charts and experiment.trials:
+        from tuner.output.charts import search_charts
+
+        charts = search_charts(experiment)
+        blocks.append(charts if charts.charts else None)
+    return [
+        *blocks,
+        trial_tables.trade_offs_table(experiment, _TRADE_OFFS),
+        trial_tables.confirmation_table(experiment),
+    ]
+
+
+def _quality(experiment: Experiment) -> list[Block]:
+    outcome = experiment.outcome
+    changed = outcome and verdict.recommends_change(experiment)
+    return [
+        verdict.quality_words(outcome.quality)[0] if outcome and changed else None,
+        trial_tables.quality_table(experiment),
+    ]
+
+
+def _environment(experiment: Experiment) -> list[Block]:
+    return [
+        setting_tables.environment_table(experiment),
+        setting_tables.experiment_table(experiment),
+        *map(sentence, experiment.manifest.notes),
+    ]

@@ -1,0 +1,49 @@
+"""Sends a report or an export to a file or to stdout."""
+
+import sys
+from pathlib import Path
+
+from tuner.errors import InputError
+from tuner.experiment.files import write_atomic
+from tuner.experiment.records import Experiment
+from tuner.output.export import export
+from tuner.output.exports.deployment import Messages, choose
+from tuner.output.text import one_line
+
+
+def deliver(text: str, out: Path | None, *, private: bool = False) -> bool:
+    """Writes UTF-8, whatever the locale. Returns whether it went to a file; `-` is stdout."""
+    if out is None or str(out) == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
+        return False
+    try:
+        write_atomic(out, text, private=private)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}. Name another file with --out.") from None
+    return True
+
+
+def export_to(
+    out: Path | None, place: str, experiment: Experiment, format: str, trial: int | None
+) -> list[str]:
+    """Delivers an export, and returns the lines for stderr. Nothing is written where it is refused."""
+    remarks = [f"Warning: {one_line(warning)}" for warning in choose(experiment, trial).warnings]
+    try:
+        warmup = _shared_prefix(place, experiment)
+    except InputError as error:
+        warmup = ()
+        remarks.append(f"Warning: the export has no warm-up step, since the workload cannot be read: {error}")
+    text = export(experiment, format, trial, warmup)
+    if deliver(text, out, private=bool(warmup) and format != "vllm-config"):
+        remarks.append(f"Wrote {out}")
+        if out and format == "vllm-config" and out.suffix not in (".yaml", ".yml"):
+            remarks.append("Warning: vLLM reads a config file only if its name ends in .yaml or .yml.")
+    return remarks
+
+
+def _shared_prefix(place: str, experiment: Experiment) -> Messages:
+    from tuner.experiment.store import read_workload
+
+    return read_workload(place, experiment).warmup_messages()

@@ -1,0 +1,185 @@
+"""Chooses what to export, refuses what must not be, and gathers what every format needs."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.config.flags import Flags, arguments
+from tuner.config.secrets import is_secret, referenced_name
+from tuner.errors import InfeasibleError, InputError
+from tuner.experiment.records import Experiment, QualityCheck, Trial
+from tuner.output import verdict
+from tuner.output.text import listed, one_line, sentence
+from tuner.server.rules import gpus_needed
+
+Messages = Sequence[Mapping[str, Any]]
+
+PORT = 8000  # vLLM's default
+
+# Inherited variables that describe the machine of the run, or that the tuner sets for its own launches.
+_LOCAL_VARIABLE = re.compile(
+    r".*(_VISIBLE_DEVICES|_HOME|_ROOT|_DIR|_PATH|_CACHE|_IP|_PORT|_IFNAME|_OFFLINE|_PROXY)"
+    r"|VLLM_NO_USAGE_STATS|(VLLM_)?DO_NOT_TRACK|VLLM_SERVER_DEV_MODE",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    experiment: Experiment
+    trial: int | None  # None is the baseline
+    flags: Flags  # as measured
+    confirmed: bool
+    quality: str  # a state of `QualityCheck`
+    summary: str
+    warnings: list[str]
+    warmup: Messages  # empty where there is no prefix to warm
+
+    @property
+    def model(self) -> str:
+        return self.experiment.config.model_for(self.flags)
+
+    @property
+    def vllm_version(self) -> str:
+        return self.experiment.manifest.environment.vllm_version
+
+    @property
+    def revision(self) -> str | None:
+        """A hub model's commit, or a folder's digest."""
+        return self.experiment.manifest.environment.model_revisions.get(self.model)
+
+    @property
+    def model_is_folder(self) -> bool:
+        return (self.revision or "").startswith("sha256:") or self.model.startswith(("/", "."))
+
+    @property
+    def pinned_flags(self) -> Flags:
+        """The measured flags less `model`, with the commit that a branch or tag stood for."""
+        pin: Flags = {"revision": self.revision} if self.revision and not self.model_is_folder else {}
+        return {name: value for name, value in self.flags.items() if name != "model"} | pin
+
+    @property
+    def argv(self) -> list[str]:
+        return ["vllm", "serve", self.model, *arguments(self.pinned_flags)]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment as measured. A secret is a `${NAME}` reference, whatever the record holds."""
+        inherited = self.experiment.manifest.environment.variables
+        steering = {name: value for name, value in inherited.items() if not _LOCAL_VARIABLE.fullmatch(name)}
+        return {
+            name: f"${{{name}}}" if is_secret(name, value) and not referenced_name(value) else value
+            for name, value in (steering | self.experiment.config.server.variables).items()
+        }
+
+    @property
+    def gpu_count(self) -> int:
+        return 0 if "+cpu" in self.vllm_version else gpus_needed(self.flags)
+
+    @property
+    def startup_timeout_s(self) -> int:
+        return math.ceil(self.experiment.config.server.startup_timeout)
+
+    @property
+    def slug(self) -> str:
+        """The experiment's name as a DNS label, which suits a service, a container and a unit."""
+        words = re.findall(r"[a-z0-9]+", self.experiment.config.name.lower())
+        return "-".join(["vllm", *words])[:50].rstrip("-")
+
+    def comments(self, *more: str) -> str:
+        """The head of an exported file, as `#` lines that no text can break out of."""
+        manifest, name = self.experiment.manifest, self.experiment.config.name
+        hardware = f" on {manifest.environment.gpu}" if manifest.environment.gpu else ""
+        how = "Simulated" if manifest.simulated else "Measured"
+        revision = f"revision {self.revision}" if self.revision else "revision unknown, so not pinned"
+        lines = [
+            f"Experiment {name} ({manifest.id}, {manifest.created_at:%Y-%m-%d}), exported by tuner.",
+            self.summary,
+            f"{how} with vllm=={self.vllm_version}{hardware}. Model {self.model}, {revision}.",
+            *(f"WARNING: {warning}" for warning in self.warnings),
+            *more,
+        ]
+        # Older systemd joins the next line to a comment that ends in a backslash.
+        return "".join("# " + one_line(line).rstrip("\\ ") + "\n" for line in lines)
+
+
+def choose(experiment: Experiment, trial: int | None = None, warmup: Messages = ()) -> Deployment:
+    """The winner, or the trial named. Raises InfeasibleError or InputError where it cannot be deployed."""
+    outcome = experiment.outcome
+    warnings = [verdict.SIMULATED] if experiment.manifest.simulated else []
+    changed = verdict.recommends_change(experiment)
+    if trial is None or (changed and outcome and outcome.trial == trial):
+        if outcome is None:
+            raise InputError(f"there is nothing to export: no launch has finished. {_next_step(experiment)}")
+        if outcome.winner is None:
+            raise InfeasibleError(_no_winner(experiment))
+        flags, confirmed, trial = outcome.winner, outcome.confirmed, outcome.trial if changed else None
+        check = outcome.quality if changed else QualityCheck(state="same", reason="")
+        summary = _winner_summary(experiment)
+        warnings += filter(None, [verdict.unconfirmed_words(experiment)])
+        warnings += [
+            f"{found} To prevent it: {found.constraint}" for found in verdict.winner_regressions(experiment)
+        ]
+    else:
+        chosen = experiment.trial(trial)
+        flags, confirmed, check = chosen.flags, False, chosen.quality_check
+        summary = f"Trial {trial}, taken by number. The run did not choose it."
+        warnings += _trial_warnings(experiment, chosen)
+    quality = check.state if check else "unchecked"
+    if quality in ("failed", "unchecked"):
+        warnings.append(verdict.quality_words(check)[0])
+    caching = flags.get("enable-prefix-caching") is not False
+    return Deployment(
+        experiment, trial, flags, confirmed, quality, summary, warnings, warmup if caching else ()
+    )
+
+
+def _next_step(experiment: Experiment) -> str:
+    if experiment.error:
+        return sentence(f"The run failed: {experiment.error}")
+    return "Wait for the run." if experiment.state == "running" else "`tuner resume` continues the run."
+
+
+def _no_winner(experiment: Experiment) -> str:
+    outcome = experiment.outcome
+    miss = verdict.nearest_miss(experiment)
+    if not miss or not outcome:
+        return f"nothing met the constraints, so there is no winner. {outcome.reason if outcome else ''}"
+    anyway = "" if outcome.trial is None else f", or export it anyway with --trial {outcome.trial}"
+    return f"nothing met the constraints, so there is no winner. {miss} Loosen the limit{anyway}."
+
+
+def _winner_summary(experiment: Experiment) -> str:
+    outcome, objective = experiment.outcome, experiment.config.objective
+    text = verdict.headline(experiment)[0]
+    if not outcome or not verdict.recommends_change(experiment):
+        return f"{text}. These are the flags of the baseline."
+    interval = verdict.interval_words(outcome.gain, objective) if outcome.gain else None
+    extent = f" (95% interval: {interval})" if interval else ""
+    passed = " Quality check passed." if outcome.quality and outcome.quality.state == "passed" else ""
+    return f"Trial {outcome.trial}. {text}{extent}.{passed}"
+
+
+def _trial_warnings(experiment: Experiment, trial: Trial) -> list[str]:
+    repeats = [
+        launch for test in experiment.confirmations if test.trial == trial.number for launch in test.finalist
+    ]
+    crashes = [launch.failure for launch in repeats if launch.failure and launch.failure.blame != "machine"]
+    if failure := trial.failure or next(iter(crashes), None):
+        raise InputError(f"trial {trial.number} failed, so it cannot be exported. {sentence(str(failure))}")
+    if trial.state not in ("complete", "stopped"):
+        state = {"running": "is still running", "interrupted": "was interrupted"}.get(trial.state, "failed")
+        raise InputError(
+            f"trial {trial.number} {state}, so it cannot be exported. `tuner status` lists the others."
+        )
+    warnings = []
+    if violations := [found for launch in (trial, *repeats) for found in launch.violations]:
+        warnings.append(f"This trial BREAKS A CONSTRAINT: {listed(verdict.broken(violations))}.")
+    if trial.state == "stopped":
+        warnings.append("This trial was stopped early, before it had played the whole workload.")
+    if trial.client_limited:
+        warnings.append("The load generator lagged during this trial, so its figures are not reliable.")
+    basis = "its gain did not hold when measured again" if repeats else "it was launched only once"
+    return [*warnings, f"Unconfirmed: {basis}."]

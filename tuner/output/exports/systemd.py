@@ -1,0 +1,77 @@
+"""The `systemd` export: a service unit."""
+
+import re
+from collections.abc import Iterable
+
+from tuner.config.secrets import referenced_name
+from tuner.output.exports import warmup
+from tuner.output.exports.deployment import PORT, Deployment
+
+_BARE = re.compile(r"[A-Za-z0-9_./:=,+-]+")
+_ESCAPES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "%": "%%"}
+
+
+def unit(deployment: Deployment) -> str:
+    name = deployment.slug
+    sources = {key: referenced_name(value) for key, value in deployment.variables.items()}
+    secrets = [key for key, source in sources.items() if source]
+    usage = [
+        f"Save it as /etc/systemd/system/{name}.service, then run: systemctl enable --now {name}",
+        "It runs as the user vllm. Put the folder that holds the vllm program first in PATH below.",
+    ]
+    service = [
+        "Type=exec",
+        "User=vllm",
+        f"CacheDirectory={name}",
+        f"Environment=XDG_CACHE_HOME=%C/{name}",
+        "Environment=PATH=/opt/vllm/bin:/usr/local/bin:/usr/bin:/bin",
+        *(
+            f"Environment={_word(f'{key}={value}')}"
+            for key, value in deployment.variables.items()
+            if key not in secrets
+        ),
+    ]
+    if secrets:
+        wanted = ", ".join(key if sources[key] == key else f"{key} (from {sources[key]})" for key in secrets)
+        usage.append(f"Write NAME=value lines to /etc/vllm/{name}.env, readable by root alone, for: {wanted}")
+        service.append(f"EnvironmentFile=/etc/vllm/{name}.env")
+    service.append(f"ExecStart={_command(deployment.argv)}")
+    if deployment.warmup:
+        # The unit counts as started, and units ordered after it start, only once this has ended.
+        step = warmup.command(deployment, f"http://127.0.0.1:{PORT}", deployment.startup_timeout_s)
+        service.append(f"ExecStartPost={_command(step)}")
+    service += [
+        f"TimeoutStartSec={deployment.startup_timeout_s + 60}",
+        "Restart=on-failure",
+        "RestartSec=10",
+        "LimitNOFILE=65536",
+    ]
+    simulated = ", from a simulated run" if deployment.experiment.manifest.simulated else ""
+    lines = [
+        "[Unit]",
+        f"Description=vLLM {_word(deployment.vllm_version)} ({name}{simulated})",
+        "Wants=network-online.target",
+        "After=network-online.target",
+        "",
+        "[Service]",
+        *service,
+        "",
+        "[Install]",
+        "WantedBy=multi-user.target",
+    ]
+    return deployment.comments(*usage, *warmup.notice(deployment)) + "\n".join(lines) + "\n"
+
+
+def _command(argv: Iterable[str]) -> str:
+    """Through `env`, since systemd itself ignores the unit's PATH. Only command lines expand `$`."""
+    return " ".join(["/usr/bin/env", *(_word(word).replace("$", "$$") for word in argv)])
+
+
+def _word(text: str) -> str:
+    return text if _BARE.fullmatch(text) else '"' + "".join(map(_escaped, text)) + '"'
+
+
+def _escaped(char: str) -> str:
+    if char in _ESCAPES or char.isprintable():
+        return _ESCAPES.get(char, char)
+    return "".join(f"\\x{byte:02x}" for byte in char.encode(errors="replace"))

@@ -1,0 +1,227 @@
+"""Tables with a row or a group of rows for each level."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tuner.bench.scoring import excess, levels_of
+from tuner.bench.summary import EngineFigures, Figures, LevelSummary
+from tuner.config.metrics import Constraint, Metric
+from tuner.output.regressions import MUCH_WORSE, badness
+from tuner.output.table import Cell, Table
+from tuner.output.text import MISSING, duration, figure, label, number, percent
+
+Sides = Sequence[tuple[str, Sequence[LevelSummary]]]
+"""Launches to set side by side, each with its name."""
+
+_COLUMNS = (
+    Metric("latency", "p50"),
+    Metric("latency", "p95"),
+    Metric("ttft", "p50"),
+    Metric("ttft", "p95"),
+    Metric("itl", "p99"),
+    Metric("output_tokens_per_s"),
+    Metric("error_rate"),
+)
+_HEADINGS = {
+    "output_tokens_per_s": "output tok/s",
+    "total_tokens_per_s": "total tok/s",
+    "requests_per_s": "req/s",
+    "error_rate": "errors",
+}
+_NOTABLE = 1.05  # a smaller change gets no colour, since launches differ by a few percent anyway
+
+
+def heading(metric: Metric) -> str:
+    return _HEADINGS.get(metric.name) or label(replace(metric, tier=None))
+
+
+def columns(objective: Sequence[Metric] = (), tier: str | None = None) -> list[Metric]:
+    """The usual figures, and any other that the objective names."""
+    named = [replace(metric, level=None, tier=None) for metric in objective if metric.tier == tier]
+    return [replace(metric, tier=tier) for metric in dict.fromkeys([*_COLUMNS, *named])]
+
+
+def change(metric: Metric, before: float | None, after: float | None) -> Cell:
+    ratio = badness(metric, before, after)
+    if ratio is None or before is None or after is None:
+        return Cell(MISSING, "quiet")
+    if before == after:
+        return Cell("same", "quiet")
+    if metric.name == "error_rate":
+        text = f"{(after - before) * 100:+.1f} pt"
+    elif before <= 0:
+        text = "from 0"
+    else:
+        share = after / before - 1
+        text = f"{after / before:,.1f}x" if share >= 1 else f"{share:+.0%}" if abs(share) >= 0.005 else "0%"
+    if ratio > _NOTABLE:
+        return Cell(text, "bad" if ratio > MUCH_WORSE else "warn")
+    return Cell(text, "good" if ratio < 1 / _NOTABLE else "quiet")
+
+
+@dataclass(frozen=True)
+class Highlight:
+    """One figure at the heaviest load, for the top of a report."""
+
+    name: str
+    level: str
+    value: str
+    before: str | None = None
+    change: Cell | None = None
+
+
+def highlights(sides: Sides, *, changed: bool) -> list[Highlight]:
+    """The winner's figures beside the baseline's, or with no change to recommend, the first side's alone."""
+    if not sides:
+        return []
+    shown = max(sides[-1 if changed else 0][1], key=lambda summary: summary.level.value)
+    earlier = [at for _, levels in sides[:-1] for at in levels if changed and at.level == shown.level]
+    found = []
+    for metric in (*_COLUMNS[:2], Metric("ttft", "p95"), Metric("output_tokens_per_s")):
+        value, name = shown.value(metric), heading(metric)
+        highlight = Highlight(name[0].upper() + name[1:], str(shown.level), figure(metric, value))
+        for before in (at.value(metric) for at in earlier):
+            highlight = replace(
+                highlight, before=figure(metric, before), change=change(metric, before, value)
+            )
+        found.append(highlight)
+    return found
+
+
+def by_level(sides: Sides) -> Iterator[list[tuple[str, LevelSummary]]]:
+    """For each level, the sides that played it."""
+    for level in dict.fromkeys(summary.level for _, levels in sides for summary in levels):
+        yield [(name, summary) for name, levels in sides for summary in levels if summary.level == level]
+
+
+def levels_table(levels: Sequence[LevelSummary], metrics: Sequence[Metric], title: str = "") -> Table:
+    table = Table(title, ["load", *map(heading, metrics)], range(1, len(metrics) + 1))
+    for summary in levels:
+        table.add(str(summary.level), *(figure(metric, summary.value(metric)) for metric in metrics))
+    return table
+
+
+def change_table(sides: Sides, metrics: Sequence[Metric], title: str = "") -> Table:
+    """Two sides and the change between them. A level that only one played has that row alone."""
+    table = Table(title, ["load", "", *map(heading, metrics)], range(2, len(metrics) + 2))
+    for group in by_level(sides):
+        for index, (name, summary) in enumerate(group):
+            cells = (figure(metric, summary.value(metric)) for metric in metrics)
+            table.add("" if index else str(summary.level), Cell(name, "quiet"), *cells, opens_group=not index)
+        if len(group) == 2:
+            (_, old), (_, new) = group
+            changes = (change(metric, old.value(metric), new.value(metric)) for metric in metrics)
+            table.add("", Cell("change", "quiet"), *changes)
+    return table
+
+
+def tier_tables(sides: Sides, objective: Sequence[Metric] = ()) -> list[Table]:
+    tiers = dict.fromkeys(tier for _, levels in sides for summary in levels for tier in summary.tiers)
+    if len(sides) == 1:
+        return [levels_table(sides[0][1], columns(objective, tier), f"Tier {tier}") for tier in tiers]
+    return [change_table(sides, columns(objective, tier), f"Tier {tier}") for tier in tiers]
+
+
+def calls_table(sides: Sides) -> Table:
+    headings = ["load", "call", "", "latency p50", "latency p95", "TTFT p50", "tokens in", "tokens out"]
+    table = Table("Calls within a request", headings, range(3, 8))
+    for group in by_level(sides):
+        names = dict.fromkeys(call for _, summary in group for call in summary.calls)
+        rows = [(call, side, at.calls[call]) for call in names for side, at in group if call in at.calls]
+        for index, (call, side, figures) in enumerate(rows):
+            table.add(
+                "" if index else str(group[0][1].level),
+                "" if index and rows[index - 1][0] == call else call,
+                Cell(side, "quiet"),
+                *(duration(_timing(figures, metric)) for metric in _COLUMNS[:3]),
+                number(figures.mean_prompt_tokens),
+                number(figures.mean_output_tokens),
+                opens_group=not index,
+            )
+    return table
+
+
+def cold_start_table(sides: Sides) -> Table:
+    headings = ["load", "", "cold TTFT p50", "steady TTFT p50", "cold latency p50", "steady latency p50"]
+    note = "Cold is each level's first wave of requests, which every other figure leaves out."
+    table = Table("Cold start against steady state", headings, range(2, 6), note)
+    for group in by_level(sides):
+        rows = [(name, summary, summary.cold_start) for name, summary in group if summary.cold_start]
+        for index, (name, steady, cold) in enumerate(rows):
+            cells = []
+            for metric in (Metric("ttft", "p50"), Metric("latency", "p50")):
+                first, later = _timing(cold, metric), _timing(steady, metric)
+                slow = (badness(metric, later, first) or 1) > MUCH_WORSE
+                cells += [Cell(duration(first), "warn" if slow else ""), Cell(duration(later))]
+            table.add("" if index else str(steady.level), Cell(name, "quiet"), *cells, opens_group=not index)
+    return table
+
+
+def errors_table(sides: Sides) -> Table:
+    """Empty where no request failed."""
+    headings = ["load", "", "failed", "of", "rate", "95% bound", "by kind", "the server said"]
+    table = Table("Errors by kind", headings, range(2, 6))
+    for group in by_level(sides):
+        for index, (name, summary) in enumerate(side for side in group if side[1].errors):
+            table.add(
+                "" if index else str(summary.level),
+                Cell(name, "quiet"),
+                f"{summary.sent - summary.succeeded:,}",
+                f"{summary.sent:,}",
+                percent(summary.error_rate),
+                percent(summary.error_rate_upper),
+                ", ".join(f"{kind}: {amount:,}" for kind, amount in summary.errors.items()),
+                " | ".join(summary.error_messages),
+                opens_group=not index,
+            )
+    return table
+
+
+def engine_table(sides: Sides) -> Table:
+    headings = ["load", "", "KV cache peak", "prefix hits", "preempted", "running peak", "queue peak", "wait"]
+    table = Table("Inside the engine", headings, range(2, 8), "Wait is the mean time in vLLM's queue.")
+    for group in by_level(sides):
+        rows = [(name, at, at.engine) for name, at in group if at.engine and at.engine != EngineFigures()]
+        for index, (name, summary, engine) in enumerate(rows):
+            table.add(
+                "" if index else str(summary.level),
+                Cell(name, "quiet"),
+                Cell(percent(engine.kv_cache_usage_max), "warn" if kv_cache_full(engine) else ""),
+                percent(engine.prefix_cache_hit_rate),
+                *(
+                    MISSING if value is None else f"{value:,.0f}"
+                    for value in (engine.preemptions, engine.running_max, engine.queue_depth_max)
+                ),
+                duration(engine.queue_time_mean_ms),
+                opens_group=not index,
+            )
+    return table
+
+
+def kv_cache_full(engine: EngineFigures) -> bool:
+    return (engine.kv_cache_usage_max or 0) > 0.95 or bool(engine.preemptions)
+
+
+def limits_table(sides: Sides, limits: Sequence[Constraint]) -> Table:
+    note = "Each figure is that of the level that fares worst."
+    table = Table("Constraints", ["constraint", *(name for name, _ in sides)], (), note)
+    for limit in limits if sides else ():
+        table.add(str(limit), *(_against(limit, levels) for _, levels in sides))
+    return table
+
+
+def _against(limit: Constraint, levels: Sequence[LevelSummary]) -> Cell:
+    worst = max(
+        levels_of(limit.metric, levels), key=lambda at: excess(limit, at.value(limit.metric)), default=None
+    )
+    if worst is None:
+        return Cell("not played", "quiet")
+    value = worst.value(limit.metric)
+    if excess(limit, value) > 0:
+        return Cell(f"broken: {figure(limit.metric, value)} at {worst.level}", "bad")
+    return Cell(f"met: {figure(limit.metric, value)}", "good")
+
+
+def _timing(figures: Figures, metric: Metric) -> float | None:
+    value: float | None = getattr(figures, f"{metric.name}_ms").get(metric.statistic)
+    return value

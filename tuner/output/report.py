@@ -1,0 +1,74 @@
+"""The report of a run: one self-contained page, Markdown or CSV."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+from markupsafe import Markup, escape
+
+from tuner.errors import InputError, suggest
+from tuner.experiment.files import write_atomic
+from tuner.experiment.records import Experiment
+from tuner.output.contents import contents
+from tuner.output.spreadsheet import as_csv
+from tuner.output.text import one_line
+
+REPORT_NAME = "report.html"
+
+
+def write_report(experiment: Experiment, folder: Path) -> Path:
+    """Writes the page into the folder, whole or not at all, and returns its path."""
+    path = folder / REPORT_NAME
+    write_atomic(path, as_html(experiment))
+    return path
+
+
+def as_html(experiment: Experiment) -> str:
+    return _templates().get_template("report.html").render(report=contents(experiment, with_charts=True))
+
+
+def as_markdown(experiment: Experiment) -> str:
+    return _templates().get_template("report.md").render(report=contents(experiment, with_charts=False))
+
+
+FORMATS: dict[str, Callable[[Experiment], str]] = {"html": as_html, "markdown": as_markdown, "csv": as_csv}
+
+
+def render(experiment: Experiment, format: str) -> str:
+    if format not in FORMATS:
+        raise InputError(f'unknown format "{format}".{suggest(format, FORMATS)}')
+    return FORMATS[format](experiment)
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("tuner.output"),
+        autoescape=select_autoescape(["html"]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {
+        "kind": lambda block: type(block).__name__,
+        "line": lambda text: one_line(str(text)),
+        "prose": _prose,
+        "md": _markdown_text,
+    }
+    return templates
+
+
+def _prose(text: object) -> Markup:
+    """Escaped text, with what stands in backticks set as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(one_line(str(text)))))
+
+
+def _markdown_text(text: object) -> str:
+    """Text that no Markdown reader takes for markup, a link or the end of a table's cell."""
+    escaped = re.sub(
+        r"[\\`*\[\]<>|&~$#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", one_line(str(text)).strip()
+    )
+    return re.sub(r"^(\d*)([-+=]|(?<=\d)[.)](?= |$))", r"\1\\\2", escaped)

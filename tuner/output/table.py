@@ -1,0 +1,37 @@
+"""A table of finished text. The terminal, the page and the Markdown all draw the same ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tuner.output.text import one_line
+from tuner.output.verdict import Tone
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    tone: Tone = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: list[Cell]
+    opens_group: bool = False
+
+
+@dataclass
+class Table:
+    """`figures` are the columns that hold numbers, which are set to the right and never wrapped."""
+
+    title: str
+    headings: Sequence[str]
+    figures: Sequence[int] = ()
+    note: str = ""
+    rows: list[Row] = field(default_factory=list)
+
+    def add(self, *cells: str | Cell, opens_group: bool = False) -> None:
+        given = [Cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        self.rows.append(Row([Cell(one_line(cell.text), cell.tone) for cell in given], opens_group))
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)

@@ -1,0 +1,163 @@
+"""Results on a terminal. Everything goes out as `Text`, so a name or a server's message is never markup."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from tuner.bench.summary import LevelSummary
+from tuner.config.flags import changes, show
+from tuner.config.units import format_seconds
+from tuner.errors import TunerError
+from tuner.experiment.records import Experiment
+from tuner.output import level_tables, trial_tables, verdict
+from tuner.output.exports.deployment import choose
+from tuner.output.exports.shell import launch_command
+from tuner.output.table import Table
+from tuner.output.text import count, one_line, sentence
+
+_STYLES = {"": "", "good": "green", "bad": "bold red", "warn": "yellow", "quiet": "dim"}
+_TRADE_OFFS = 4
+_RECENT_TRIALS = 50
+
+
+def print_result(experiment: Experiment, console: Console) -> None:
+    """The end of a run: the figures first, so that the verdict and the command are what stays on screen."""
+    _print_title(experiment, console)
+    sides, objective = trial_tables.sides(experiment), experiment.config.objective
+    metrics = level_tables.columns(objective)
+    if len(sides) == 2:
+        _print_table(level_tables.change_table(sides, metrics), console)
+    elif sides:
+        _print_table(level_tables.levels_table(sides[0][1], metrics, sides[0][0].capitalize()), console)
+    for table in level_tables.tier_tables(sides, objective):
+        _print_table(table, console)
+    _print_table(trial_tables.trade_offs_table(experiment, _TRADE_OFFS), console)
+    _print_table(trial_tables.flags_table(experiment), console)
+    _print_answer(experiment, console)
+
+
+def print_status(experiment: Experiment, console: Console) -> None:
+    """A run at any moment: its state, its trials and the best so far."""
+    _print_title(experiment, console)
+    done = sum(trial.state not in ("running", "interrupted") for trial in experiment.trials)
+    _say(
+        console,
+        f"State: {experiment.state}. {done} of at most {count(experiment.config.budget.trials, 'trial')} "
+        f"done, in {format_seconds(experiment.gpu_time_s)} of GPU time.",
+    )
+    recent = experiment.trials[-_RECENT_TRIALS:]
+    table = trial_tables.trials_table(experiment, recent, detail=False)
+    if len(recent) < len(experiment.trials):
+        table.title = f"The last {len(recent)} trials (the report lists all {len(experiment.trials)})"
+    _print_table(table, console)
+    for note in experiment.search_notes:
+        _say(console, sentence(note), "dim")
+    _print_answer(experiment, console)
+
+
+def print_levels(levels: Sequence[LevelSummary], console: Console, simulated: bool = False) -> None:
+    """One launch's figures, with its tiers, calls, errors and warnings."""
+    if simulated:
+        _say(console, verdict.SIMULATED, "magenta")
+    sides = [("", levels)]
+    for table in (
+        level_tables.levels_table(levels, level_tables.columns()),
+        *level_tables.tier_tables(sides),
+        level_tables.calls_table(sides),
+    ):
+        _print_table(table, console)
+    for summary in levels:
+        if summary.errors:
+            kinds = ", ".join(f"{kind}: {amount}" for kind, amount in summary.errors.items())
+            failed = f"{summary.sent - summary.succeeded} of {count(summary.sent, 'request')} failed"
+            _say(
+                console,
+                f"{summary.level}: {failed} ({kinds}). {' | '.join(summary.error_messages)}",
+                "yellow",
+            )
+        for warning in summary.warnings:
+            _say(console, f"{summary.level}: {warning}", "yellow")
+
+
+def print_change(
+    before: Sequence[LevelSummary],
+    after: Sequence[LevelSummary],
+    console: Console,
+    headings: tuple[str, str] = ("before", "after"),
+) -> None:
+    """Two sets of levels and the change. The caller says whether they are simulated."""
+    sides = list(zip(headings, (before, after), strict=True))
+    for table in (level_tables.change_table(sides, level_tables.columns()), *level_tables.tier_tables(sides)):
+        _print_table(table, console)
+
+
+def _print_title(experiment: Experiment, console: Console) -> None:
+    config, environment = experiment.config, experiment.manifest.environment
+    place = f" on {environment.gpu}" if environment.gpu else ""
+    _say(console, f"{config.name}: {config.model}{place}, vLLM {environment.vllm_version}", "bold")
+    if experiment.manifest.simulated:
+        _say(console, verdict.SIMULATED, "magenta")
+
+
+def _print_answer(experiment: Experiment, console: Console) -> None:
+    outcome = experiment.outcome
+    headline, tone = verdict.headline(experiment)
+    console.print()
+    _say(
+        console, headline + (" (simulated)" if experiment.manifest.simulated else ""), f"bold {_STYLES[tone]}"
+    )
+    for line in (verdict.gain_sentence(experiment), outcome.reason if outcome else None):
+        if line:
+            _say(console, sentence(line))
+    for caution, tone in verdict.cautions(experiment):
+        _say(console, caution, _STYLES[tone])
+    if outcome and outcome.winner is None and outcome.trial is not None:
+        flags = changes(experiment.config.baseline_flags, experiment.trial(outcome.trial).flags)
+        _say(console, f"Trial {outcome.trial} sets {show(flags)}")
+    for regression in verdict.winner_regressions(experiment):
+        console.print()
+        _say(console, f"Warning: {regression}", "yellow")
+        _say(console, "To prevent it, add this under `constraints` and run again:", "yellow")
+        _say(console, f"  - {regression.constraint}", "bold")
+    try:
+        command = launch_command(choose(experiment))
+    except TunerError:
+        return  # there is nothing to launch, and the lines above say why
+    console.print()
+    _say(console, "Launch command:", "bold")
+    _say(console, command)
+
+
+def _say(console: Console, text: str, style: str = "") -> None:
+    # Left for the terminal to wrap, so that a copied command and a searched log line stay whole.
+    console.print(Text(one_line(text).rstrip(), style), soft_wrap=True)
+
+
+def _print_table(table: Table, console: Console) -> None:
+    if not table:
+        return
+    console.print()
+    if table.title:
+        _say(console, table.title, "bold")
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, name in enumerate(table.headings):
+        if index in table.figures:
+            stacked = "\n".join(one_line(name).rsplit(" ", 1))
+            widest = max(
+                len(line) for line in [*stacked.split("\n"), *(row.cells[index].text for row in table.rows)]
+            )
+            drawn.add_column(Text(stacked), justify="right", no_wrap=True, min_width=widest)
+        else:
+            drawn.add_column(
+                Text(one_line(name)), overflow="fold", no_wrap=index < min(table.figures, default=0)
+            )
+    for index, row in enumerate(table.rows):
+        if row.opens_group and index:
+            drawn.add_section()
+        drawn.add_row(*(Text(cell.text, _STYLES[cell.tone]) for cell in row.cells))
+    console.print(drawn, crop=False)
+    if table.note:
+        _say(console, table.note, "dim")

@@ -1,0 +1,206 @@
+"""Tables about launches: the changed flags, the trade-offs, every trial and the confirmation."""
+
+from collections.abc import Sequence
+
+from tuner.bench.scoring import score
+from tuner.bench.summary import LevelSummary
+from tuner.config.flags import FlagValue, changes, show, show_value
+from tuner.config.metrics import Metric
+from tuner.config.units import format_seconds
+from tuner.experiment.records import Experiment, Measurement, Trial
+from tuner.output import verdict
+from tuner.output.level_tables import Sides, heading
+from tuner.output.table import Cell, Table
+from tuner.output.text import MISSING, duration, figure, listed, number, percent
+
+TRADED = (Metric("latency", "p50"), Metric("latency", "p95"), Metric("output_tokens_per_s"))
+
+
+def sides(experiment: Experiment) -> Sides:
+    """The baseline and what is set against it, less a side that has no figures or only repeats the other."""
+    outcome = experiment.outcome
+    if outcome is None:
+        return []
+    if not outcome.after or (outcome.trial is None and outcome.before):
+        return [("baseline", outcome.before)] if outcome.before else []
+    named = zip(verdict.side_names(experiment), (outcome.before, outcome.after), strict=True)
+    return [(name, levels) for name, levels in named if levels]
+
+
+def overall(levels: Sequence[LevelSummary], metric: Metric) -> float | None:
+    """One figure for a launch: the metric's geometric mean over the levels."""
+    mean = score(levels, [metric])
+    return 1 / mean if mean and metric.higher_is_better else mean
+
+
+def plain_score(value: float, objective: Sequence[Metric]) -> float:
+    """A score as people read it: a throughput objective's is stored inverted."""
+    return 1 / value if verdict.counts_upwards(objective) else value
+
+
+def score_words(value: float | None, objective: Sequence[Metric]) -> str:
+    if not value:
+        return MISSING
+    timings = not any(metric.higher_is_better for metric in objective)
+    return duration(value) if timings else number(plain_score(value, objective))
+
+
+def setting(value: FlagValue) -> str:
+    return "unset" if value is None else show_value(value)
+
+
+def flags_table(experiment: Experiment) -> Table:
+    """Each changed flag, with what it earned where that is known."""
+    outcome, objective = experiment.outcome, experiment.config.objective
+    effects = {effect.flag: effect for effect in outcome.effects} if outcome else {}
+    table = Table("Changed flags", ["flag", "before", "after", *(["earned"] if effects else [])])
+    for name, value in verdict.changed_flags(experiment).items():
+        cells = [Cell(name), Cell(setting(experiment.config.baseline_flags.get(name))), Cell(setting(value))]
+        if (effect := effects.get(name)) and effect.gain is not None:
+            source = "simulated" if experiment.manifest.simulated else effect.source
+            words = f"{verdict.gain_words(effect.gain, objective)} ({source})"
+            cells.append(Cell(f"{words} {effect.note}".strip(), "good" if effect.gain >= 0.02 else "quiet"))
+        elif effects:
+            cells.append(Cell(effect.note if effect and effect.note else "unknown", "quiet"))
+        table.add(*cells)
+    if effects:
+        table.title = "Changed flags, and what each earned"
+        table.note = (
+            f"Earned: the winner's {verdict.subject(objective)} against that of the winner with this one "
+            "flag reverted. Flags interact, so the shares do not add up."
+        )
+    return table
+
+
+def frontier(experiment: Experiment) -> list[Trial]:
+    """The eligible trials that no other beats on p50, p95 and throughput at once, best score first."""
+    costs = {
+        trial.number: [score(trial.levels, [metric]) or float("inf") for metric in TRADED]
+        for trial in experiment.trials
+        if trial.eligible
+    }
+    unbeaten = {
+        trial
+        for trial, own in costs.items()
+        if not any(other != own and all(map(float.__le__, other, own)) for other in costs.values())
+    }
+    return sorted((t for t in experiment.trials if t.number in unbeaten), key=lambda trial: trial.score or 0)
+
+
+def trade_offs_table(experiment: Experiment, most: int) -> Table:
+    """The best candidates, led by those that nothing beats. Empty where there is nothing to choose."""
+    eligible = sorted((trial for trial in experiment.trials if trial.eligible), key=lambda t: t.score or 0)
+    chosen = winning_trial(experiment)
+    ranked = [*(t for t in eligible if t.number == chosen), *frontier(experiment), *eligible]
+    shown = list({trial.number: trial for trial in ranked}.values())[:most]
+    metrics = (*TRADED, Metric("ttft", "p95"))
+    note = (
+        "One launch each, as geometric means over the levels. `tuner export DIR --trial N` takes any of them."
+    )
+    against = f"against trial {shown[0].number}" if shown else ""
+    table = Table(
+        "Trade-offs among the candidates", ["trial", *map(heading, metrics), against], range(5), note
+    )
+    for trial in shown if len(shown) > 1 else ():
+        differences = changes(shown[0].flags, trial.flags)
+        table.add(
+            str(trial.number),
+            *(figure(metric, overall(trial.levels, metric)) for metric in metrics),
+            show(differences)
+            if differences
+            else Cell("the winner" if trial.number == chosen else "", "good"),
+        )
+    return table
+
+
+def winning_trial(experiment: Experiment) -> int | None:
+    outcome = experiment.outcome
+    return outcome.trial if outcome and outcome.verdict and verdict.recommends_change(experiment) else None
+
+
+def fate(launch: Measurement) -> Cell:
+    """How a launch ended, with the cause where it cannot win."""
+    if launch.failure:
+        return Cell(f"failed, {launch.failure}", "bad")
+    check = launch.quality_check if isinstance(launch, Trial) else None
+    if check and check.state == "failed":
+        return Cell(f"failed the quality check: {check.reason}", "bad")
+    breaks = f"breaks {listed(verdict.broken(launch.violations))}" if launch.violations else ""
+    if launch.state == "stopped":
+        return Cell(f"stopped early: {breaks or 'it had lost'}", "quiet")
+    if launch.state != "complete":
+        return Cell(launch.state, "bad" if launch.state == "failed" else "quiet")
+    if launch.client_limited:
+        return Cell("not counted: the load generator lagged", "warn")
+    return Cell(breaks, "warn") if breaks else Cell("complete")
+
+
+def trials_table(experiment: Experiment, trials: Sequence[Trial], *, detail: bool) -> Table:
+    config, baseline = experiment.config, experiment.baseline
+    name = verdict.subject(config.objective)
+    headings = ["trial", name, *(["GPU time"] if detail else []), "result", "changes to the baseline"]
+    note = f"{name[0].upper()}{name[1:]} is {verdict.objective_words(config.objective)}, from one launch."
+    table = Table("Trials", headings, range(3 if detail else 2), note)
+    for launch in [*([baseline] if baseline else []), *trials]:
+        trial = launch.number if isinstance(launch, Trial) else None
+        result = Cell("winner", "good") if trial is not None and trial == winning_trial(experiment) else None
+        result = result or fate(launch)
+        if detail:
+            disturbances = launch.telemetry.disturbances if launch.telemetry else []
+            remarks = [*([launch.failure.fix] if launch.failure else []), *launch.notes, *disturbances]
+            result = Cell(
+                ". ".join(part.rstrip(".") for part in (result.text, *remarks) if part), result.tone
+            )
+        differences = changes(config.baseline_flags, launch.flags)
+        table.add(
+            "baseline" if trial is None else str(trial),
+            score_words(launch.score if launch.state == "complete" else None, config.objective),
+            *([format_seconds(launch.duration_s)] if detail else []),
+            result,
+            show(differences) if differences else "",
+        )
+    return table
+
+
+def confirmation_table(experiment: Experiment) -> Table:
+    objective = experiment.config.objective
+    note = (
+        "Fresh launches on fresh prompts, in alternating order. The headline figures come from these alone."
+    )
+    table = Table(
+        "Confirmation", ["flags", f"{verdict.subject(objective)} of each launch", "problems"], (), note
+    )
+    for test in experiment.confirmations:
+        rows = [("baseline", test.baseline), (f"trial {test.trial}", test.finalist)]
+        for index, (name, launches) in enumerate(row for row in rows if row[1]):
+            problems = dict.fromkeys(fate(launch).text for launch in launches if fate(launch).tone)
+            scores = ", ".join(score_words(launch.score, objective) for launch in launches)
+            table.add(
+                name,
+                scores,
+                Cell("; ".join(problems) or "none", "warn" if problems else "quiet"),
+                opens_group=not index,
+            )
+    return table
+
+
+def quality_table(experiment: Experiment) -> Table:
+    """One row for each distinct comparison, since trials of one precision share theirs."""
+    headings = ["trials", "result", "perplexity", "retrieval", "your score", "why"]
+    table = Table(
+        "Quality check", headings, range(2, 5), "Each pair is the baseline's, then the candidate's."
+    )
+    groups: dict[str, list[Trial]] = {}
+    for trial in experiment.trials:
+        if trial.quality_check and trial.quality_check.state != "same":
+            groups.setdefault(trial.quality_check.model_dump_json(), []).append(trial)
+    for trials in groups.values():
+        check = trials[0].quality_check
+        assert check
+        pairs = []
+        for field, words in (("perplexity", number), ("retrieval", percent), ("score", number)):
+            values = [getattr(reading, field, None) for reading in (check.baseline, check.candidate)]
+            pairs.append(MISSING if values == [None, None] else " to ".join(map(words, values)))
+        numbers = ", ".join(str(trial.number) for trial in trials)
+        table.add(numbers, Cell(check.state, verdict.quality_words(check)[1]), *pairs, check.reason)
+    return table
