@@ -1,0 +1,117 @@
+"""The scheduler and the step cost together, in virtual time."""
+
+import math
+from collections import deque
+
+import numpy as np
+
+from tuner.bench.records import Times
+from tuner.simulator.cost import StepCost
+from tuner.simulator.meter import Meter
+from tuner.simulator.request import Request
+from tuner.simulator.scheduler import Scheduler
+
+_LONGEST_COAST = 4096
+_STEPS = np.arange(1, _LONGEST_COAST + 1, dtype=float)
+_GROWTH = _STEPS * (_STEPS - 1) / 2
+
+
+class Engine:
+    """Serves one level, from time zero. The scheduler, and so the prefix cache, may outlive it."""
+
+    def __init__(self, scheduler: Scheduler, cost: StepCost) -> None:
+        self.now_s = 0.0
+        self.meter = Meter(scheduler)
+        self.prefill_steps: list[tuple[int, float]] = []  # tokens and seconds of each
+        self._scheduler, self._cost = scheduler, cost
+        self._plans_ahead = scheduler.limits.plans_ahead
+        self._inbox: deque[tuple[float, Request]] = deque()  # in the API server, with the time each leaves it
+        self._frontend_free_s = 0.0
+        self._planned_s: float | None = None  # when the next step was planned, if the GPU was busy then
+        self._first_step = scheduler.steps
+        self._ends_s = np.empty(2 * _LONGEST_COAST)
+
+    def submit(self, request: Request, sent_s: float) -> None:
+        handling_s = self._cost.request_s + request.prompt * self._cost.tokenize_s
+        self._frontend_free_s = max(self._frontend_free_s, sent_s) + handling_s
+        self._inbox.append((self._frontend_free_s, request))
+
+    def abort(self, request: Request) -> None:
+        if request.arrival and not request.ended:
+            self._scheduler.abort(request)
+        request.ended = True
+
+    def token_times_s(self, request: Request) -> Times:
+        ends_s, first = self._ends_s, self._first_step
+        spans = [ends_s[start - first : stop - first] for start, stop in request.spans]
+        return spans[0] if len(spans) == 1 else np.concatenate(spans)
+
+    def run(self, until_s: float) -> list[Request]:
+        """One step, or a run of plain ones that nothing sent at `until_s` could join. Returns what ended."""
+        scheduler, inbox = self._scheduler, self._inbox
+        planned_s = self.now_s if self._planned_s is None else self._planned_s
+        while inbox and inbox[0][0] <= planned_s:
+            request = inbox.popleft()[1]
+            if not request.ended:
+                request.queued_s = planned_s
+                scheduler.add(request)
+        if inbox and inbox[0][0] < until_s:
+            until_s = inbox[0][0]
+        at = scheduler.steps - self._first_step
+        if at + _LONGEST_COAST > len(self._ends_s):
+            self._ends_s = np.concatenate([self._ends_s, np.empty(len(self._ends_s))])
+        if (steps := scheduler.plain_steps()) > 1 and (self._planned_s is not None or not self._plans_ahead):
+            return self._coast(min(steps, _LONGEST_COAST), at, until_s)
+        return self._step(at, planned_s, until_s)
+
+    def _step(self, at: int, planned_s: float, until_s: float) -> list[Request]:
+        scheduler, cost = self._scheduler, self._cost
+        idle = not scheduler.running and self._planned_s is None
+        chunks = scheduler.schedule()
+        tokens = samples = scheduler.decoding
+        context, pairs = scheduler.context, 0.0
+        for request, grant in chunks:
+            tokens += grant
+            samples += 1
+            context += request.computed
+            pairs += grant * (request.computed + grant / 2)
+            if request.first_step == scheduler.steps:
+                self.meter.admitted(planned_s - request.queued_s)
+        if tokens:
+            seconds = cost.step_s(tokens, samples, context, pairs)
+            if chunks:
+                self.prefill_steps.append((tokens, seconds))
+            exposed_s = cost.host_s if self._planned_s is None else max(0, cost.host_s - seconds)
+            self._planned_s = self.now_s + exposed_s if self._plans_ahead else None
+            seconds += exposed_s
+            self.now_s += seconds
+        else:
+            self._planned_s = None
+            seconds = max(0, until_s - self.now_s) if idle else 0
+            self.now_s = max(self.now_s, until_s) if idle else self.now_s
+        self.meter.passed(seconds)
+        self._ends_s[at] = self.now_s
+        return scheduler.advance(chunks)
+
+    def _coast(self, steps: int, at: int, until_s: float) -> list[Request]:
+        """Each step reads one more token for each request, so their times form an arithmetic series."""
+        scheduler, start_s = self._scheduler, self.now_s
+        first_s, last_s = self._decode_s(0), self._decode_s(steps - 1)
+        growth_s = (last_s - first_s) / (steps - 1)
+        if until_s < math.inf:
+            unaffected = math.ceil((until_s - start_s) / last_s) + self._plans_ahead
+            steps = max(1, min(steps, unaffected))
+        if steps == 1:
+            self.now_s = self._ends_s[at] = start_s + first_s
+        else:
+            self._ends_s[at : at + steps] = start_s + first_s * _STEPS[:steps] + growth_s * _GROWTH[:steps]
+            self.now_s = self._ends_s.item(at + steps - 1)
+        if self._plans_ahead:
+            self._planned_s = self.now_s - first_s - growth_s * (steps - 1)
+        self.meter.passed(self.now_s - start_s, growth=scheduler.decoding * steps)
+        return scheduler.coast(steps)
+
+    def _decode_s(self, steps_from_now: int) -> float:
+        batch, host_s = self._scheduler.decoding, self._cost.host_s
+        seconds = self._cost.step_s(batch, batch, self._scheduler.context + steps_from_now * batch, 0)
+        return max(seconds, host_s) if self._plans_ahead else seconds + host_s

@@ -1,0 +1,57 @@
+"""One level as simulated once, and which other launches that run also stands for."""
+
+from dataclasses import dataclass, replace
+
+from tuner.bench.summary import LevelSummary
+from tuner.simulator.cost import StepCost
+from tuner.simulator.memory import Memory
+from tuner.simulator.settings import Settings
+
+_NEGLIGIBLE = 0.005
+_SAME_CACHE = 0.02
+_SAME_SPARE_CACHE = 0.15
+
+
+def kind_of(settings: Settings, memory: Memory, longest_context: int) -> object:
+    """What two launches must agree on before one's run can stand for the other's."""
+    limits = replace(settings.limits, max_seqs=0, token_budget=0, chunked_prefill=True)
+    length = min(memory.max_model_len, longest_context)
+    return settings.shape, settings.precision, settings.tensor_parallel, settings.compiled, limits, length
+
+
+@dataclass(frozen=True)
+class Forecast:
+    summary: LevelSummary
+    elapsed_s: float
+    settings: Settings
+    blocks: int
+    cost: StepCost
+    prefill_steps: list[tuple[int, float]]
+    most_tokens: int  # in any step
+    budget_was_short: bool
+    most_blocks: int  # in use at once, or wanted
+
+    def stands_for(self, other: Settings, blocks: int) -> bool:
+        """Whether every limit in which `other` differs went unreached, or makes next to no difference."""
+        own, theirs, users = self.settings.limits, other.limits, self.summary.achieved_concurrency
+        if min(own.max_seqs, users) != min(theirs.max_seqs, users):
+            return False
+        same_budget = (own.token_budget, own.chunked_prefill) == (theirs.token_budget, theirs.chunked_prefill)
+        if not same_budget and (self.budget_was_short or theirs.token_budget < self.most_tokens):
+            return False
+        spare = self.most_blocks < min(self.blocks, blocks)
+        if abs(blocks / self.blocks - 1) > (_SAME_SPARE_CACHE if spare else _SAME_CACHE):
+            return False
+        return self._same_graphs(other.graph_tokens, min(own.max_seqs, users))
+
+    def _same_graphs(self, graph_tokens: int, batch: int) -> bool:
+        low, high = sorted((self.settings.graph_tokens, graph_tokens))
+        if low == high:
+            return True
+        if low < batch:
+            return False
+        changed = [seconds for tokens, seconds in self.prefill_steps if low < tokens <= high]
+        if changed and self.cost.is_launch_bound(min(changed)):
+            return False
+        extra_s = sum(self.cost.ungraphed_s(seconds) - seconds for seconds in changed)
+        return extra_s <= _NEGLIGIBLE * sum(seconds for _, seconds in self.prefill_steps)

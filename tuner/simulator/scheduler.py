@@ -1,0 +1,244 @@
+"""vLLM's V1 scheduler, rule for rule, at a cost that does not grow with the batch.
+
+Every running request is served in every step: nothing is admitted unless the budget covered all before
+it, and their needs only shrink. So decoding requests are not visited. They advance with the step counter,
+a ring says how many need a new block, and a heap says who ends next. Only a step that runs out of blocks
+walks the whole batch, as vLLM always does.
+"""
+
+from heapq import heappop, heappush
+from itertools import count
+
+from tuner.simulator.blocks import BlockPool
+from tuner.simulator.request import Request
+from tuner.simulator.settings import Limits
+
+Chunks = list[tuple[Request, int]]
+"""Prefilling requests, each with the tokens that it is granted."""
+
+
+class Scheduler:
+    """A step is `schedule()`, which plans it, and then `advance()`, which carries it out."""
+
+    def __init__(self, limits: Limits, blocks: int) -> None:
+        self.limits = limits
+        self.pool = BlockPool(blocks)
+        self.running: dict[Request, None] = {}  # in order of admission
+        self.steps = self.waiting = self.decoding = 0
+        self.context = 0  # tokens cached for the decoding requests
+        self.preemptions = self.queried_tokens = self.hit_tokens = 0
+        self.budget_was_short = False  # at some step, a larger token budget would have been used
+        self._size = limits.block_size
+        self._watermark = int(limits.watermark * blocks)
+        self._queue: list[tuple[int, int, Request]] = []
+        self._prefilling: list[Request] = []
+        self._ring = [0] * limits.block_size
+        self._endings: list[tuple[int, int, Request]] = []
+        self._lingering: list[Request] = []  # ended, but the next step was planned before that was known
+        self._stalled = False  # the queue's head was refused, and nothing has been freed since
+        self._counter = count(1)
+
+    def add(self, request: Request) -> None:
+        if not self.limits.prefix_caching:
+            request.lease.keys = ()
+        request.arrival = next(self._counter)
+        self._enqueue(request, request.arrival)
+        self._stalled = self._stalled and self._queue[0][2] is not request
+
+    def abort(self, request: Request) -> None:
+        request.ended, self._stalled = True, False
+        if request in self.running:
+            self._stop(request)
+            self._release(request)
+        else:
+            self.waiting -= 1
+
+    def schedule(self) -> Chunks:
+        """Allocates the next step: a token for each of `decoding`, and these chunks."""
+        limits, pool, size = self.limits, self.pool, self._size
+        cap = limits.token_budget
+        if limits.long_prefill_threshold and (
+            limits.threshold_when_alone or len(self.running) + self.waiting > 1
+        ):
+            cap = limits.long_prefill_threshold
+        budget = limits.token_budget - self.decoding
+        needed = self._ring[self.steps % size]
+        chunks: Chunks = []
+        for request in self._prefilling:
+            grant = min(request.prefill_length - request.computed, cap, budget)
+            needed += (-request.computed // size) - (-(request.computed + grant) // size)
+            budget -= grant
+            chunks.append((request, grant))
+        if needed > pool.free:
+            self._stalled, pool.least_free = False, 0
+            return self._schedule_with_preemption(cap)
+        if needed:
+            pool.take(needed)
+        for request, grant in chunks:
+            pool.publish(request.lease, (request.computed + grant) // size)
+        if self.waiting:
+            budget = self._admit(chunks, budget, cap)
+        if not budget:
+            self.budget_was_short = True
+        self._stalled = not chunks
+        return chunks
+
+    def advance(self, chunks: Chunks) -> list[Request]:
+        """Returns the requests that end with this step."""
+        self.context += self.decoding
+        self.steps += 1
+        for request, grant in chunks:
+            request.computed += grant
+            if request.computed == request.prefill_length:
+                self._start_decoding(request)
+        if self._lingering:
+            for request in self._lingering:
+                if request in self.running:
+                    self._release(request)
+            self._lingering = []
+        return self._end() if self._endings and self._endings[0][0] <= self.steps else []
+
+    def plain_steps(self) -> int:
+        """How many steps from now will do nothing but decode, if nothing arrives."""
+        if self._prefilling or self._lingering or not self.decoding or (self.waiting and not self._stalled):
+            return 0
+        steps = self._endings[0][0] - self.steps
+        while (steps // self._size + 1) * self.decoding > self.pool.free < self._blocks_for(steps):
+            steps //= 2
+        return steps
+
+    def coast(self, steps: int) -> list[Request]:
+        """Runs up to `plain_steps()` steps at once. Returns the requests that end with the last."""
+        self.pool.take(self._blocks_for(steps))
+        self.context += steps * self.decoding
+        self.steps += steps
+        return self._end() if self._endings[0][0] <= self.steps else []
+
+    def _blocks_for(self, steps: int) -> int:
+        turns, rest = divmod(steps, self._size)
+        start = self.steps % self._size
+        wrapped = sum(self._ring[: start + rest - self._size]) if start + rest > self._size else 0
+        return turns * self.decoding + sum(self._ring[start : start + rest]) + wrapped
+
+    def _admit(self, chunks: Chunks, budget: int, cap: int) -> int:
+        """Adds to `chunks` from the queue's head. Returns the budget that is left to use."""
+        limits, pool, size = self.limits, self.pool, self._size
+        while self.waiting and budget > 0 and len(self.running) < limits.max_seqs:
+            request = self._queue[0][2]
+            if request.ended:
+                heappop(self._queue)
+                continue
+            length = request.prompt + request.generated
+            hits, cached, idle = pool.look_up(request.lease, (length - 1) // size)
+            grant = min(length - cached * size, cap)
+            if not limits.chunked_prefill and length - cached * size > budget:
+                return 0
+            grant = min(grant, budget)
+            needed = -(-grant // size)
+            wanted = -(-length // size) - cached if limits.reserve_whole_prompt else needed
+            if wanted + idle + (self._watermark if self.running else 0) > pool.free:
+                pool.least_free = 0
+                break
+            heappop(self._queue)
+            self.waiting -= 1
+            pool.claim(request.lease, hits, cached)
+            pool.take(needed)
+            pool.publish(request.lease, cached + grant // size)
+            request.computed, request.prefill_length = cached * size, length
+            request.admission = next(self._counter)
+            if request.first_step is None:
+                request.first_step = self.steps
+                self.queried_tokens += length
+                self.hit_tokens += request.computed
+            self.running[request] = None
+            self._prefilling.append(request)
+            chunks.append((request, grant))
+            budget -= grant
+        return budget
+
+    def _schedule_with_preemption(self, cap: int) -> Chunks:
+        pool, size, budget = self.pool, self._size, self.limits.token_budget
+        granted: dict[Request, int] = {}
+        for request in list(self.running):
+            if request.ended or request not in self.running:
+                continue
+            if request.decoding:
+                grant, needed = 1, int((request.computed + self.steps - request.since) % size == 0)
+            else:
+                grant = min(request.prefill_length - request.computed, cap, budget)
+                needed = (-request.computed // size) - (-(request.computed + grant) // size)
+            while needed > pool.free and request in self.running:
+                victim = self._victim()
+                budget += granted.get(victim, 0)
+                self._preempt(victim, granted.pop(victim, 0))
+            if request in self.running:
+                granted[request] = grant
+                budget -= grant
+                if needed:
+                    pool.take(needed)
+                if not request.decoding:
+                    pool.publish(request.lease, (request.computed + grant) // size)
+        self.budget_was_short |= not budget
+        return [(request, granted[request]) for request in self._prefilling]
+
+    def _victim(self) -> Request:
+        if self.limits.priority:
+            return max(self.running, key=lambda request: (request.priority, request.arrival))
+        return next(reversed(self.running))
+
+    def _preempt(self, request: Request, granted: int) -> None:
+        self.preemptions += 1
+        if not request.ended:
+            self._stop(request)
+            self._enqueue(request, -next(self._counter))
+        self._release(request, granted)
+
+    def _enqueue(self, request: Request, place: int) -> None:
+        rank = (request.priority, request.arrival) if self.limits.priority else (0, place)
+        heappush(self._queue, (*rank, request))
+        self.waiting += 1
+
+    def _start_decoding(self, request: Request) -> None:
+        self._prefilling.remove(request)
+        request.decoding, request.since = True, self.steps
+        request.generated += 1
+        self.decoding += 1
+        self.context += request.computed
+        self._ring[(request.since - request.computed) % self._size] += 1
+        heappush(self._endings, (self.steps + request.output - request.generated, request.admission, request))
+
+    def _stop(self, request: Request) -> None:
+        """Takes a running request out of the steps to come, and brings its counts up to date."""
+        if not request.decoding:
+            self._prefilling.remove(request)
+            return
+        self._ring[(request.since - request.computed) % self._size] -= 1
+        request.decoding = False
+        request.computed += self.steps - request.since
+        request.generated += self.steps - request.since
+        request.spans.append((request.since - 1, self.steps))
+        self.decoding -= 1
+        self.context -= request.computed
+
+    def _end(self) -> list[Request]:
+        ended = []
+        while self._endings and self._endings[0][0] <= self.steps:
+            _, admission, request = heappop(self._endings)
+            if request.decoding and request.admission == admission:  # else it was preempted or aborted
+                request.ended = True
+                self._stop(request)
+                ended.append(request)
+                if self.limits.plans_ahead:
+                    self._lingering.append(request)
+                else:
+                    self._release(request)
+        return ended
+
+    def _release(self, request: Request, granted: int = 0) -> None:
+        del self.running[request]
+        tokens = request.computed + granted
+        # A step planned ahead does not know the token that it is fed, so it cannot hash that block.
+        unseen = self.limits.plans_ahead and tokens > request.prefill_length
+        full = (tokens - unseen) // self._size if self.limits.prefix_caching else 0
+        self.pool.release(request.lease, -(-tokens // self._size), full)
+        request.computed, self._stalled = 0, False

@@ -1,0 +1,85 @@
+"""A simulated vLLM server, and the GPU and vLLM version on which such servers start."""
+
+from tuner.bench.records import LevelResult
+from tuner.config.flags import Flags
+from tuner.config.gpu import GpuFigures
+from tuner.config.model import Config
+from tuner.host.models import Checkpoint, server_variables
+from tuner.server.seam import StopRule
+from tuner.simulator.blocks import BlockNames
+from tuner.simulator.client import Client
+from tuner.simulator.cost import Constants, StepCost
+from tuner.simulator.engine import Engine
+from tuner.simulator.errors import Unsupported
+from tuner.simulator.gpus import GPUS, find_gpu
+from tuner.simulator.memory import GIB, Memory
+from tuner.simulator.models import find_shape
+from tuner.simulator.scheduler import Scheduler
+from tuner.simulator.settings import Settings, parse_version, resolve
+from tuner.simulator.shape import Shape
+from tuner.workload.plan import LevelPlan
+
+
+class Machine:
+    """Resolves a config's launches for one GPU and one version of vLLM. Raises Unsupported."""
+
+    def __init__(self, config: Config, gpu: str | GpuFigures, vllm_version: str) -> None:
+        figures = find_gpu(gpu)
+        if figures is None:
+            raise Unsupported(
+                f'the simulator does not know the GPU "{gpu}". '
+                f"Use one of {', '.join(GPUS)}, or give its figures under server.gpu."
+            )
+        self.gpu, self._config, self._version = figures, config, parse_version(vllm_version)
+        self._variables = server_variables(config)
+        self._shapes: dict[Checkpoint, Shape | Unsupported] = {}
+
+    def settings(self, flags: Flags) -> Settings:
+        checkpoint = Checkpoint(self._config.model_for(flags), str(flags.get("revision", "main")))
+        if checkpoint not in self._shapes:
+            try:
+                self._shapes[checkpoint] = find_shape(checkpoint, self._variables)
+            except Unsupported as error:  # kept, so that the hub is asked once
+                self._shapes[checkpoint] = error
+        shape = self._shapes[checkpoint]
+        if isinstance(shape, Unsupported):
+            raise Unsupported(str(shape))
+        return resolve(flags, shape, self.gpu, self._version)
+
+
+class SimulatedServer:
+    """Keeps its prefix cache from one level to the next."""
+
+    endpoint = None
+
+    def __init__(self, settings: Settings, memory: Memory, constants: Constants, slowdown: float = 1) -> None:
+        self.kv_cache_tokens, self.max_model_len = memory.kv_cache_tokens, memory.max_model_len
+        self.elapsed_s = 0.0
+        self.cost = StepCost(settings, constants, slowdown)
+        self.scheduler = Scheduler(settings.limits, memory.kv_blocks)
+        self.prefill_steps: list[tuple[int, float]] = []  # of the last level: tokens and seconds
+        self._settings, self._names = settings, BlockNames(settings.limits.block_size)
+
+    def play(self, plan: LevelPlan, stop: StopRule | None = None) -> LevelResult:
+        check_window(self._settings.shape, min(plan.extremes[0].context_tokens, self.max_model_len))
+        engine = Engine(self.scheduler, self.cost)
+        result = Client(engine, self._names, self._settings.limits, self.max_model_len).play(plan, stop)
+        self.elapsed_s += result.elapsed_s
+        self.prefill_steps = engine.prefill_steps
+        return result
+
+
+def check_window(shape: Shape, context_tokens: int) -> None:
+    if shape.sliding_window and context_tokens > shape.sliding_window:
+        raise Unsupported(
+            f"the model has sliding-window attention, which the simulator cannot model past the window: "
+            f"{shape.sliding_window} tokens, where a request needs {context_tokens}."
+        )
+
+
+def startup_s(settings: Settings, memory: Memory) -> float:
+    """A launch with the weights on disk. Public logs show 36 to 71 s on an H100 and 194 s on an L40S."""
+    imports_s, weights_s = 45, 0.6 * min(memory.weights / GIB, settings.gpu.memory_gib)
+    compile_s = 1.2 * settings.shape.layers if settings.compiled else 0
+    graphs_s = 0 if memory.failure else 12 * settings.graph_tokens / 512
+    return imports_s + weights_s + compile_s + graphs_s

@@ -1,0 +1,186 @@
+"""What a launch's flags resolve to, with vLLM's defaults for the version and the GPU filled in."""
+
+import re
+from dataclasses import dataclass
+
+from tuner.config.flags import Flags, FlagValue, integer, show
+from tuner.config.gpu import GpuFigures
+from tuner.simulator.shape import Quantization, Shape
+
+Version = tuple[int, int]
+NEWEST_VERSION = "0.35.0"
+
+KNOWN_FLAGS = frozenset(
+    """model revision dtype quantization kv-cache-dtype max-model-len tensor-parallel-size
+    gpu-memory-utilization kv-cache-memory-bytes num-gpu-blocks-override block-size enable-extensible-kv-cache
+    max-num-seqs max-num-active-seqs max-num-batched-tokens max-num-scheduled-tokens performance-mode
+    enable-chunked-prefill long-prefill-token-threshold enable-prefix-caching scheduling-policy
+    async-scheduling scheduler-reserve-full-isl watermark max-num-queued-reqs
+    enforce-eager optimization-level max-cudagraph-capture-size""".split()  # noqa: SIM905
+)
+# With one of these the engine is another machine, and a figure that ignored it would mislead.
+_FOREIGN_FLAGS = (
+    "speculative-config",
+    "cpu-offload-gb",
+    "kv-offloading-size",
+    "kv-transfer-config",
+    "enable-lora",
+    "hf-overrides",
+    "hf-config-path",
+)
+_FOREIGN_SIZES = ("pipeline-parallel-size", "data-parallel-size", "decode-context-parallel-size")
+_ONLINE_FP8 = ("fp8", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block")
+_KV_BYTES = {"bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the scheduler obeys, the size of the KV cache aside."""
+
+    max_seqs: int
+    token_budget: int
+    block_size: int = 64
+    chunked_prefill: bool = True
+    prefix_caching: bool = True
+    long_prefill_threshold: int = 0
+    threshold_when_alone: bool = False
+    priority: bool = False
+    reserve_whole_prompt: bool = True
+    watermark: float = 0
+    plans_ahead: bool = True  # async scheduling
+    max_queued: int | None = None
+
+
+@dataclass(frozen=True)
+class Precision:
+    quantization: Quantization | None
+    activation_bytes: int
+    kv_bytes: int
+
+    @property
+    def weight_bytes(self) -> float:
+        """For each parameter of the layers. Four-bit weights share a scale and a zero among 128."""
+        if self.quantization is None:
+            return self.activation_bytes
+        return 0.5 + 2.5 / 128 if self.quantization == "int4" else 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    shape: Shape
+    gpu: GpuFigures
+    version: Version
+    precision: Precision
+    limits: Limits
+    tensor_parallel: int
+    max_model_len: int | None  # None: as long as fits
+    buffer_seqs: int  # max-num-seqs and max-num-batched-tokens size the buffers, whatever `limits` allows
+    buffer_tokens: int
+    graph_tokens: int  # the largest CUDA graph; 0 without graphs
+    compiled: bool
+    memory_share: float
+    extensible_cache: bool
+    cache_bytes: int | None
+    cache_blocks: int | None
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """On each GPU."""
+        heads = max(1, self.shape.kv_heads // self.tensor_parallel)
+        return 2 * self.shape.layers * heads * self.shape.head_dim * self.precision.kv_bytes
+
+
+def parse_version(text: str) -> Version:
+    """A build with no release number counts as the newest."""
+    match = re.search(r"(\d+)\.(\d+)", text)
+    version = (int(match[1]), int(match[2])) if match else (0, 0)
+    return version if version >= (0, 2) else parse_version(NEWEST_VERSION)
+
+
+def foreign(flags: Flags, shape: Shape) -> list[str]:
+    """The flags, with their values, that change memory or speed in a way that is not modelled."""
+
+    def is_foreign(name: str, value: FlagValue) -> bool:
+        if name == "quantization":
+            return shape.quantization is None and value not in _ONLINE_FP8
+        if name == "kv-cache-dtype":
+            return value not in ("auto", *_KV_BYTES)
+        if name in _FOREIGN_SIZES:
+            return value != 1
+        return name.partition(".")[0] in _FOREIGN_FLAGS and bool(value)
+
+    return [show({name: value}) for name, value in flags.items() if is_foreign(name, value)]
+
+
+def resolve(flags: Flags, shape: Shape, gpu: GpuFigures, version: Version) -> Settings:
+    """Flags that are not in KNOWN_FLAGS, and values that are foreign, are passed over."""
+    length = _count(flags, "max-model-len")
+    if "max-model-len" not in flags:
+        length = shape.max_positions
+    chunked = flags.get("enable-chunked-prefill") is not False or version < (0, 12)
+    seqs, tokens = _batch_sizes(flags, gpu, version, None if chunked else length or shape.max_positions)
+    compiled = flags.get("enforce-eager") is not True and flags.get("optimization-level") not in (0, "O0")
+    graph = _count(flags, "max-cudagraph-capture-size") or min(2 * seqs, 512)
+    newest = version >= (0, 35)
+    extensible = newest and flags.get("enable-extensible-kv-cache") is not False
+    default_share = 1.0 if extensible else 0.92 if version > (0, 19) else 0.9
+    limits = Limits(
+        max_seqs=min(seqs, _count(flags, "max-num-active-seqs") or seqs),
+        token_budget=min(tokens, _count(flags, "max-num-scheduled-tokens") or tokens),
+        block_size=_count(flags, "block-size") or (64 if newest else 16),
+        chunked_prefill=chunked,
+        prefix_caching=flags.get("enable-prefix-caching") is not False,
+        long_prefill_threshold=(_count(flags, "long-prefill-token-threshold") or 0) if chunked else 0,
+        threshold_when_alone=not newest,
+        priority=flags.get("scheduling-policy") == "priority",
+        reserve_whole_prompt=bool(flags.get("scheduler-reserve-full-isl", version >= (0, 19))),
+        watermark=_share(flags, "watermark") or 0,
+        plans_ahead=bool(flags.get("async-scheduling", version >= (0, 14))),
+        max_queued=_count(flags, "max-num-queued-reqs"),
+    )
+    return Settings(
+        shape=shape,
+        gpu=gpu,
+        version=version,
+        precision=_precision(flags, shape),
+        limits=limits,
+        tensor_parallel=_count(flags, "tensor-parallel-size") or 1,
+        max_model_len=length,
+        buffer_seqs=seqs,
+        buffer_tokens=tokens,
+        graph_tokens=min(graph, tokens) if compiled else 0,
+        compiled=compiled,
+        memory_share=_share(flags, "gpu-memory-utilization") or default_share,
+        extensible_cache=extensible,
+        cache_bytes=_count(flags, "kv-cache-memory-bytes"),
+        cache_blocks=_count(flags, "num-gpu-blocks-override"),
+    )
+
+
+def _batch_sizes(flags: Flags, gpu: GpuFigures, version: Version, unchunked: int | None) -> tuple[int, int]:
+    """max-num-seqs and max-num-batched-tokens. Without chunking, a step must hold `unchunked` tokens."""
+    large = gpu.memory_gib >= 70 and "A100" not in gpu.name.upper()
+    seqs, tokens = (1024, 8192) if large else (256, 2048)
+    if gpu.memory_gib >= 160 and version >= (0, 35):
+        tokens = 16384
+    if flags.get("performance-mode") == "throughput":
+        seqs, tokens = 2 * seqs, 2 * tokens
+    tokens = _count(flags, "max-num-batched-tokens") or max(tokens, unchunked or 0)
+    return _count(flags, "max-num-seqs") or min(seqs, tokens), tokens
+
+
+def _precision(flags: Flags, shape: Shape) -> Precision:
+    activation = 4 if flags.get("dtype") in ("float32", "float") else 2
+    online: Quantization | None = "fp8" if flags.get("quantization") in _ONLINE_FP8 else None
+    kv = _KV_BYTES.get(str(flags.get("kv-cache-dtype")), 1 if shape.fp8_kv_cache else activation)
+    return Precision(shape.quantization or online, activation, kv)
+
+
+def _count(flags: Flags, name: str) -> int | None:
+    value = integer(flags, name)
+    return value if value and value > 0 else None
+
+
+def _share(flags: Flags, name: str) -> float | None:
+    value = flags.get(name)
+    return float(value) if isinstance(value, int | float) and 0 < value <= 1 else None
