@@ -81,7 +81,7 @@ class SimulatedLauncher:
         return settings
 
     def _log(self, flags: Flags, memory: Memory) -> Iterator[str]:
-        yield f"Simulated vLLM {NEWEST_VERSION} on a simulated {self._machine.gpu.name}. Nothing was measured."
+        yield f"Simulated vLLM {NEWEST_VERSION} and GPU ({self._machine.gpu.name}). Nothing was measured."
         yield f"Model: {self._config.model_for(flags)}"
         yield f"Flags: {show({name: value for name, value in flags.items() if name in KNOWN_FLAGS})}"
         if ignored := [name for name in flags if name not in KNOWN_FLAGS]:

@@ -191,7 +191,9 @@ class Scheduler:
         if not request.ended:
             self._stop(request)
             self._enqueue(request, -next(self._counter))
-        self._release(request, granted)
+        # A step planned ahead does not know the token that it is fed, so that block has no hash yet.
+        in_flight = self.limits.plans_ahead and request.computed + granted > request.prefill_length
+        self._release(request, granted, unhashed=int(in_flight))
 
     def _enqueue(self, request: Request, place: int) -> None:
         rank = (request.priority, request.arrival) if self.limits.priority else (0, place)
@@ -234,11 +236,9 @@ class Scheduler:
                     self._release(request)
         return ended
 
-    def _release(self, request: Request, granted: int = 0) -> None:
+    def _release(self, request: Request, granted: int = 0, unhashed: int = 0) -> None:
         del self.running[request]
         tokens = request.computed + granted
-        # A step planned ahead does not know the token that it is fed, so it cannot hash that block.
-        unseen = self.limits.plans_ahead and tokens > request.prefill_length
-        full = (tokens - unseen) // self._size if self.limits.prefix_caching else 0
+        full = (tokens - unhashed) // self._size if self.limits.prefix_caching else 0
         self.pool.release(request.lease, -(-tokens // self._size), full)
         request.computed, self._stalled = 0, False
