@@ -85,7 +85,7 @@ class Shape(Section):
     """Tokens in the reply: a number or {min, max}. Default 128."""
     enable_thinking: bool | None = None
     """Passed to the chat template of a reasoning model."""
-    request_fields: dict[str, Any] = {}
+    request_fields: dict[str, Any] = Field(default_factory=dict)
     """Further fields of the request body, such as `temperature`."""
 
     @field_validator("request_fields")

@@ -1,6 +1,7 @@
 """A workload file's requests, in one form whatever the file's format."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ _BYTES_PER_TOKEN = 4
 _TEMPLATE_TOKENS = 4  # round each message
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would double the time to scan a large trace
 class Row:
     """Either text (`messages`) or lengths (`prompt_tokens`, and perhaps `blocks`)."""
 
@@ -45,11 +46,11 @@ class Row:
         )
 
 
-def text_of(message: dict[str, Any]) -> str:
+def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     if isinstance(content, list):
         return " ".join(str(part.get("text", "")) for part in content)
-    return content or json.dumps(message.get("tool_calls", ""))
+    return json.dumps(message.get("tool_calls")) if content is None else str(content)
 
 
 def estimate_tokens(text: str) -> int:

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from tuner.config.workload import Window, WorkloadConfig
 from tuner.errors import InputError
+from tuner.workload.files import read_rows
 from tuner.workload.prompts import DEFAULT_OUTPUT_TOKENS
 from tuner.workload.rows import Row
 
@@ -26,8 +27,6 @@ class Sample:
     @classmethod
     def take(cls, config: WorkloadConfig, seed: int) -> Self:
         """Reads all of `config.file`, so that a bad row anywhere is found."""
-        from tuner.workload.files import read_rows
-
         notes: list[str] = []
         replay = config.levels[0].kind == "speedup"
         rows = read_rows(Path(config.file or ""), notes)

@@ -1,0 +1,102 @@
+"""Plays a level against a real server."""
+
+import asyncio
+import gc
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tuner.bench.access import Access
+from tuner.bench.bodies import Bodies
+from tuner.bench.engine import EngineWatch
+from tuner.bench.records import LevelResult
+from tuner.bench.tokens import TokenCounter
+from tuner.errors import InputError
+from tuner.server.seam import Endpoint, StopRule
+from tuner.workload.plan import LevelPlan
+
+if TYPE_CHECKING:
+    from tuner.bench.sender import Sender
+
+_SPARE_FILES = 64
+_OPEN_LOOP_FILES = 16_384
+_POLL_S = 0.1
+_SLOWEST_METRICS_S = 2  # each reading costs the server a few ms, so they thin out as a level goes on
+
+
+class Player:
+    """One for each server's life: it remembers what the server said of its tokenizer."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._access = Access(endpoint)
+        self._client = self._access.client()  # holds no connection, so it needs no closing
+        self._bodies = Bodies(TokenCounter(self._client, endpoint.model), endpoint.model)
+
+    def play(
+        self, plan: LevelPlan, stop: StopRule | None = None, alive: Callable[[], bool] | None = None
+    ) -> LevelResult:
+        """Blocks until the level ends, `stop` says so, or `alive` turns false. Raises TooLongError.
+
+        Requests are timed on a thread of their own, which also calls `stop`. An exception from a signal
+        handler therefore lands here, never inside the event loop, and ends the level at once.
+        """
+        from tuner.bench.sender import Sender  # aiohttp is slow to import
+
+        ensure_open_files(plan.users)
+        self._bodies.prepare(plan)
+        engine = EngineWatch(self._client)
+        sender = Sender(self._access, self._bodies, plan, stop)
+        gc.freeze()  # a full collection of all that the tuner has imported takes 100 ms
+        try:
+            with ThreadPoolExecutor(1, "sender") as thread:
+                try:
+                    result = _attend(thread.submit(_run, sender), sender, engine, alive)
+                finally:
+                    sender.abandon()
+        finally:
+            gc.unfreeze()
+        result.engine = engine.figures()
+        result.warnings += self._bodies.warnings
+        return result
+
+
+def _run(sender: "Sender") -> LevelResult:
+    import uvloop
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        return runner.run(sender.run())
+
+
+def _attend(
+    playing: Future[LevelResult], sender: "Sender", engine: EngineWatch, alive: Callable[[], bool] | None
+) -> LevelResult:
+    began_s = read_s = time.monotonic()
+    while not wait([playing], _POLL_S).done:
+        if alive and not alive():
+            sender.abandon()
+        elif (now_s := time.monotonic()) - read_s >= min((now_s - began_s) / 8, _SLOWEST_METRICS_S):
+            engine.read(sender.measuring)
+            read_s = time.monotonic()
+    return playing.result()
+
+
+def ensure_open_files(streams: int | None) -> None:
+    """Raises this process's limit to fit so many streams, or for None as far as is useful and allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return
+    # Twice the streams, since a closed connection's socket lingers for a moment beside the next.
+    wanted = 2 * streams + 4 * _SPARE_FILES if streams else _OPEN_LOOP_FILES
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if allowed > soft:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            soft = allowed
+    if streams and soft < (needed := streams + _SPARE_FILES):
+        raise InputError(
+            f"{streams} users need {needed} open files, but this process may have only {soft}. "
+            f"Raise the hard limit (`ulimit -Hn {wanted}` as root, or Docker's `--ulimit nofile={wanted}`)."
+        )

@@ -1,0 +1,104 @@
+"""A server that already runs, given by its URL."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from tuner.bench.access import Access
+from tuner.bench.engine import kv_cache_tokens
+from tuner.bench.player import Player
+from tuner.bench.records import LevelResult
+from tuner.bench.tokens import max_model_len, model_cards
+from tuner.config.model import Config
+from tuner.errors import InputError, TunerError
+from tuner.server.seam import Endpoint, StopRule
+from tuner.workload.plan import LevelPlan
+
+KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
+_TIMEOUT_S = 15
+
+
+class RemoteServer:
+    def __init__(self, endpoint: Endpoint, max_model_len: int | None, kv_cache_tokens: int | None) -> None:
+        self.endpoint, self.max_model_len, self.kv_cache_tokens = endpoint, max_model_len, kv_cache_tokens
+        self._player = Player(endpoint)
+
+    def play(self, plan: LevelPlan, stop: StopRule | None = None) -> LevelResult:
+        return self._player.play(plan, stop)
+
+
+def connect(
+    url: str,
+    config: Config,
+    *,
+    model: str | None = None,
+    api_key_env: str | None = None,
+    ca_file: Path | None = None,
+) -> RemoteServer:
+    """Checks that the server answers and accepts the key, and finds its name for the model."""
+    root, key = _root(url), _api_key(api_key_env)
+    access = Access(Endpoint(root, "", key, ca_file, trust_env=True))
+    with access.client(_TIMEOUT_S) as client:
+        cards = _models(client, access)
+        name = model or _choose(cards, config.model_for(config.baseline_flags), access)
+        endpoint = Endpoint(root, name, key, ca_file, trust_env=True)
+        return RemoteServer(endpoint, max_model_len(cards, name), kv_cache_tokens(client))
+
+
+def _root(url: str) -> str:
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        httpx.URL(parts.geturl())
+    except (ValueError, httpx.InvalidURL):
+        usable = False
+    # The URL is not echoed: where it cannot be parsed, a password in it cannot be found and hidden.
+    if not usable or parts.query or parts.fragment or re.search(r"\s", url):
+        raise InputError("--url is not a server's address. Write it like http://localhost:8000.")
+    return parts._replace(path=re.sub(r"(/v1(/chat/completions|/models)?)?/*$", "", parts.path)).geturl()
+
+
+def _api_key(variable: str | None) -> str | None:
+    keys = (os.environ.get(name, "").strip() for name in ([variable] if variable else KEY_VARIABLES))
+    key = next(filter(None, keys), None)
+    if variable and not key:
+        # Not echoed either, in case it is the key itself.
+        raise InputError("--api-key-env must name an environment variable that is set and holds the key.")
+    if key and not (key.isascii() and key.isprintable()):
+        raise InputError("The API key has a line break or a character outside ASCII. Set it again.")
+    return key
+
+
+def _models(client: httpx.Client, access: Access) -> list[dict[str, Any]]:
+    try:
+        response = client.get("/v1/models")
+    except httpx.HTTPError as error:
+        reason = access.safe(str(error) or type(error).__name__)
+        fix = "Name its CA with --ca-file." if "CERTIFICATE" in reason else "Check that the server is up."
+        raise TunerError(f"Cannot reach {access.url}: {reason}. {fix}") from None
+    if response.status_code in (401, 403):
+        problem = "refused the credentials" if access.headers else "needs an API key"
+        raise InputError(
+            f"{access.url} {problem} (HTTP {response.status_code}). Put the key in "
+            f"{' or '.join(KEY_VARIABLES)}, or name another variable with --api-key-env."
+        )
+    try:
+        return model_cards(response.json())
+    except ValueError:
+        return []
+
+
+def _choose(cards: list[dict[str, Any]], wanted: str, access: Access) -> str:
+    names: list[str] = [card["id"] for card in cards]
+    if wanted in names or not names:
+        return wanted
+    same = [card["id"] for card in cards if card.get("root") == wanted]
+    if same or len({str(card.get("root") or card["id"]) for card in cards}) == 1:
+        return (same or names)[0]
+    served = access.safe(", ".join(names))
+    raise InputError(f'{access.url} does not serve "{wanted}". Choose one with --model: {served}')

@@ -1,0 +1,62 @@
+"""`tuner bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli.options import AsJson, ConfigPath, err, out
+from tuner.errors import InputError
+
+
+def bench(
+    config: ConfigPath,
+    url: Annotated[
+        str | None, typer.Option(help="Measure this OpenAI-compatible server instead of launching vLLM.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --url: the server's name for the model.")
+    ] = None,
+    api_key_env: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="With --url: the variable that holds the API key. Default VLLM_API_KEY, then OPENAI_API_KEY.",
+        ),
+    ] = None,
+    ca_file: Annotated[
+        Path | None,
+        typer.Option(metavar="PEM", help="With --url: the private CA that signed its certificate."),
+    ] = None,
+    phase: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The same name sends the same text. With --url the default is fresh text."
+        ),
+    ] = None,
+    find_capacity: Annotated[
+        bool,
+        typer.Option("--find-capacity", help="Raise the load until throughput or a constraint gives out."),
+    ] = False,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator. Needs no GPU.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the baseline once, or a server that already runs."""
+    from tuner.bench import once
+
+    if url is None:
+        if model or api_key_env or ca_file:
+            raise InputError("--model, --api-key-env and --ca-file describe a running server. Add --url.")
+        target = once.baseline(config, simulate, err.print)
+    elif simulate:
+        raise InputError("--url measures a real server, and --simulate an imagined one. Keep one.")
+    else:
+        target = once.remote(config, url, model, api_key_env, ca_file, err.print)
+    with target as ready:
+        outcome = once.measure(ready, phase, find_capacity, err.print)
+    if as_json:
+        typer.echo(outcome.model_dump_json(indent=2))
+    else:
+        from tuner.bench.printing import print_outcome
+
+        print_outcome(outcome, out)

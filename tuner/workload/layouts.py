@@ -1,0 +1,137 @@
+"""Splits a text stream into entries, each with its line: JSON values, table rows or plain lines."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import Any, TextIO
+
+from tuner.workload.entries import BadRowError, field_name
+
+Entries = Iterator[tuple[int, Any]]
+
+_LONGEST_ROW = 32 << 20
+_READ_CHARACTERS = 1 << 18
+_TOO_LONG = f"this row is over {_LONGEST_ROW >> 20} MiB, or a quote in it is never closed."
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//).*\n)*")
+_UNFINISHED_CHARACTERS = 16  # an error this near the buffer's end may be a value cut short
+_WRAPPERS = ("data", "requests", "prompts", "rows")
+
+
+def json_entries(file: TextIO, line: int) -> Entries:
+    """JSON Lines, or the elements of one array, which is never held whole."""
+    decode = json.JSONDecoder().raw_decode
+    buffer, at, ended, in_array, opening = "", 0, False, False, True
+    while True:
+        start = _BETWEEN_VALUES.match(buffer, at).end()  # type: ignore[union-attr]
+        line, at = line + buffer.count("\n", at, start), start
+        if ended and at == len(buffer):
+            if in_array:
+                raise BadRowError('the file ends before the array\'s closing "]". It may be cut short.', line)
+            return
+        if (opening and buffer.startswith("[", at)) or (in_array and buffer.startswith("]", at)):
+            at, in_array, opening = at + 1, opening, False
+            continue
+        try:
+            value, end = decode(buffer, at)
+        except json.JSONDecodeError as error:
+            unfinished = error.pos >= len(buffer) - _UNFINISHED_CHARACTERS or "Unterminated" in error.msg
+            if ended or not (unfinished or buffer.startswith(("#", "//"), at)):
+                raise BadRowError(_syntax(error, buffer, at, line), line) from None
+            if len(buffer) - at > _LONGEST_ROW:
+                raise BadRowError(_TOO_LONG, line) from None
+            more = file.read(max(_READ_CHARACTERS, len(buffer) - at))
+            buffer, at, ended = buffer[at:] + (more or "\n"), 0, not more
+            continue
+        except (RecursionError, ValueError):
+            raise BadRowError("this row is nested too deeply, or holds a huge number.", line) from None
+        for entry in _unwrapped(value) if opening else (value,):
+            yield line, entry
+        line, at, opening = line + buffer.count("\n", at, end), end, False
+
+
+def _syntax(error: json.JSONDecodeError, buffer: str, at: int, line: int) -> str:
+    seen_at = line + buffer.count("\n", at, min(error.pos, len(buffer.rstrip())))
+    place = f"character {error.pos - at + 1}" if seen_at == line else f"line {seen_at}"
+    return f"this row is not valid JSON: {error.msg.removesuffix(' at').lower()} at {place}."
+
+
+def _unwrapped(value: Any) -> list[Any]:
+    """The rows of `{"data": [...]}`, or the value itself."""
+    if isinstance(value, dict) and not {"prompt", "messages", "body"} & value.keys():
+        return next((rows for name in _WRAPPERS if isinstance(rows := value.get(name), list)), [value])
+    return [value]
+
+
+def find_header(line: str, first: bool) -> tuple[list[str], str] | None:
+    """The column names and the delimiter, if this line heads a trace or a table of prompts."""
+    for delimiter in ",;\t| ":
+        try:
+            cells = next(csv.reader([line.strip("\ufeff ")], delimiter=delimiter, skipinitialspace=True))
+        except csv.Error:
+            continue
+        names = [field_name(cell) for cell in cells]
+        # Prose can hold such words too, so one known name makes a header only when it is all but certain.
+        short = delimiter != " " and all(len(cell.split()) <= 3 for cell in cells)
+        prompts = "prompt" in names and (first or "output_tokens" in names)
+        lengths = "prompt_tokens" in names or "input_length" in names
+        if (short and (prompts or lengths)) or (lengths and "output_tokens" in names and len(cells) <= 8):
+            return cells, delimiter
+    return None
+
+
+def table_entries(file: TextIO, first_line: int, header: list[str], delimiter: str) -> Entries:
+    csv.field_size_limit(_LONGEST_ROW)
+    reader = csv.reader(_lines(file, first_line), delimiter=delimiter, skipinitialspace=True)
+    names = [field_name(cell) for cell in header]
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise BadRowError(f"two columns give {twice}. Keep one.", first_line - 1)
+    clock = next((index for index, name in enumerate(names) if name and name.startswith("time")), None)
+    line = first_line
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)) and cells != header and not _is_comment(cells, names):
+                if len(cells) > len(header) and any(map(str.strip, cells[len(header) :])):
+                    raise BadRowError(
+                        f"this row has {len(cells)} cells, but the header has {len(header)}. "
+                        f'Put quotes round a cell that holds "{delimiter}".',
+                        line,
+                    )
+                if clock is not None and clock < len(cells) and "," in cells[clock]:
+                    cells[clock] = _with_decimal_point(cells[clock], delimiter)
+                yield line, dict(zip(header, cells, strict=False))
+            line = first_line + reader.line_num
+    except csv.Error:
+        raise BadRowError(_TOO_LONG, line) from None
+
+
+def _is_comment(cells: list[str], names: list[str | None]) -> bool:
+    return cells[0].startswith("#") and "prompt" not in names
+
+
+def _with_decimal_point(cell: str, delimiter: str) -> str:
+    """A comma groups thousands where it could also have been the delimiter, and otherwise marks decimals."""
+    if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", cell) and (
+        delimiter == "," or cell.count(",") + ("." in cell) > 1
+    ):
+        return cell.replace(",", "")
+    if re.fullmatch(r"[\d.\s']+,\d+", cell):
+        return cell.replace(".", "").replace(",", ".")
+    return cell
+
+
+def text_entries(file: TextIO) -> Entries:
+    """One prompt a line."""
+    for line, text in enumerate(_lines(file, 1), 1):
+        if prompt := text.strip().strip("\ufeff\x1a"):
+            yield line, prompt
+
+
+def _lines(file: TextIO, first_line: int) -> Iterator[str]:
+    for line in count(first_line):
+        if not (text := file.readline(_LONGEST_ROW)):
+            return
+        if len(text) == _LONGEST_ROW:
+            raise BadRowError(_TOO_LONG, line)
+        yield text
