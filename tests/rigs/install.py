@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -122,8 +123,9 @@ def _write_wrapper(path, program, env):
 def main(names):
     if unknown := set(names) - MODEL_FOLDERS.keys():
         sys.exit(f"There is no rig named {', '.join(sorted(unknown))}. Choose cpu, sleeper or both.")
-    for name in names or MODEL_FOLDERS:
-        print(install(name) / "vllm")
+    with ThreadPoolExecutor() as pool:
+        for folder in pool.map(install, names or MODEL_FOLDERS):
+            print(folder / "vllm")
 
 
 if __name__ == "__main__":
