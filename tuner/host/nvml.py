@@ -159,5 +159,6 @@ def _slowdowns(handle: Any) -> frozenset[str] | None:
 def _ask(call: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return call(*arguments)
-    except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers return names that are not UTF-8
+    # The second, for a driver older than the bindings, is no NVMLError. Nor is a name that is not UTF-8.
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError):
         return None

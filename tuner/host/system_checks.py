@@ -82,7 +82,8 @@ def _cpu_times(own: Container[int]) -> dict[psutil.Process, float]:
     for process in psutil.process_iter():
         if process.pid not in own:
             with suppress(psutil.Error):
-                times[process] = sum(process.cpu_times()[:2])
+                used = process.cpu_times()
+                times[process] = used.user + used.system
     return times
 
 

@@ -21,6 +21,11 @@ class ProbeError(Exception):
         return self.status in (400, 413) and any(word in str(self) for word in ("length", "too long"))
 
 
+def one_line(text: str) -> str:
+    """Another program's words, made short and safe for a terminal."""
+    return " ".join("".join(one if one.isprintable() else " " for one in text[:1000]).split())[:200]
+
+
 class Client:
     def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
         self._endpoint = endpoint
@@ -42,7 +47,7 @@ class Client:
             raise ProbeError(f"{path} gave no reply ({type(error).__name__})") from None
         if response.status_code != 200:
             secrets = [self._endpoint.api_key] if self._endpoint.api_key else []
-            text = " ".join(scrub(response.text, secrets).split())[:200]
+            text = one_line(scrub(response.text, secrets))
             raise ProbeError(f"{path} answered HTTP {response.status_code}: {text}", response.status_code)
         try:
             reply = response.json()

@@ -48,8 +48,7 @@ async def measure_perplexity(client: Client, seed: int, context_tokens: int) -> 
 async def _score(client: Client, prompts: list[str]) -> Perplexity:
     logprobs: list[float] = []
     for prompt in prompts:
-        # With 0, each position holds the prompt's own token and no other.
-        choice = await client.choice("/v1/completions", prompt=prompt, max_tokens=1, prompt_logprobs=0)
+        choice = await client.choice("/v1/completions", prompt=prompt, max_tokens=1, prompt_logprobs=1)
         entries = choice.get("prompt_logprobs")
         scored = [_own_logprob(entry) for entry in entries if entry] if isinstance(entries, list) else []
         if not scored:
@@ -60,11 +59,11 @@ async def _score(client: Client, prompts: list[str]) -> Perplexity:
 
 
 def _own_logprob(entry: Any) -> float:
-    """vLLM lists the prompt's own token first."""
+    """An entry holds the prompt's own token and the likeliest one, so the lower of them is the prompt's."""
     try:
-        logprob = next(iter(entry.values()))["logprob"]
-        return (
-            min(0.0, float(logprob)) if logprob is not None and logprob > _WORST_LOGPROB else _WORST_LOGPROB
-        )
-    except (AttributeError, KeyError, TypeError, OverflowError):
+        logprobs = [token["logprob"] for token in entry.values()]
+        if any(logprob is None or not logprob > _WORST_LOGPROB for logprob in logprobs):
+            return _WORST_LOGPROB
+        return float(min(0, *logprobs))
+    except (AttributeError, KeyError, TypeError):
         raise ProbeError("/v1/completions gave prompt_logprobs in an unknown form") from None

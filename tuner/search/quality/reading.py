@@ -13,6 +13,7 @@ from tuner.search.quality.retrieval import RIGHT, UNANSWERED, Retrieval
 from tuner.server.seam import Endpoint
 
 _LEAST_CONTEXT_TOKENS = 256
+_LEAST_TIMEOUT_S = 30  # scoring a prompt takes longer than answering it
 
 
 def read_quality(
@@ -36,7 +37,7 @@ def read_quality(
 async def _probe(
     endpoint: Endpoint, config: Config, context_tokens: int, max_model_len: int | None
 ) -> QualityReading:
-    client = Client(endpoint, config.workload.timeout)
+    client = Client(endpoint, max(config.workload.timeout, _LEAST_TIMEOUT_S))
     retrieval = Retrieval(client, config.seed, context_tokens, max_model_len)
     perplexity: Perplexity | None = None
     problems = []

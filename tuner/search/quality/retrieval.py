@@ -93,7 +93,7 @@ class Retrieval:
                 self.answers += mark if mark != UNANSWERED else await self._grade(question)
 
     async def _filler_words(self) -> int:
-        """As many as bring a prompt to the context length. Fewer than 1% of tokens differ by document."""
+        """As many as bring a prompt to the context length, with a margin where max-model-len is near."""
         bare = questions(self._seed, 0, 0)[0].prompt
         fixed = await self._client.count_tokens(bare) or 2 * len(bare.split())
         sample = " ".join(sentences("sample", 1000))

@@ -1,0 +1,98 @@
+"""The record of the machine and the models."""
+
+import shutil
+
+import pytest
+
+from tests.host.hub import COMMIT, cache_model
+from tuner.config.model import Config
+from tuner.host.machine import describe
+
+pytestmark = pytest.mark.usefixtures("driver")
+
+
+def revisions(**config):
+    return describe(Config(**config), "0.35.0", None).model_revisions
+
+
+def test_the_gpus_counted_are_those_that_a_launch_takes(driver):
+    driver.script([{}] * 4)
+    found = describe(Config(model="any", baseline={"tensor-parallel-size": 2}), "0.35.0", None)
+
+    assert (found.gpu, found.gpu_count, found.gpu_memory_gib) == ("NVIDIA L40S", 2, 44.39)
+    assert (found.compute_capability, found.driver) == (8.9, "580.65.06")
+    assert found.packages.keys() == {"python", "tuner", "optuna"}
+    assert all((found.cpu, found.cpu_count, found.system))
+
+
+def test_a_gpu_that_the_config_names_stands_in_where_none_is_seen(driver):
+    driver.script(gpus=[])
+    given = describe(Config(model="any", server={"gpu": "L40S"}), "0.35.0", None)
+
+    assert (given.gpu, given.compute_capability, given.gpu_count) == ("L40S", 8.9, 0)
+    assert describe(Config(model="any"), "0.35.0", None).gpu is None
+
+
+def test_variables_that_steer_vllm_are_kept_but_no_secret_and_no_place(monkeypatch):
+    kept = {"VLLM_ATTENTION_BACKEND": "FLASHINFER", "OMP_NUM_THREADS": "4"}
+    dropped = {
+        "VLLM_API_KEY": "sesame",
+        "VLLM_MIRROR": "https://me:sesame@mirror.example",
+        "VLLM_CACHE_ROOT": "/cache",
+        "CUDA_VISIBLE_DEVICES": "0",
+        "EDITOR": "vi",
+    }
+    for name, value in (kept | dropped).items():
+        monkeypatch.setenv(name, value)
+    variables = describe(Config(model="any"), "0.35.0", None).variables
+
+    assert variables.items() >= kept.items()
+    assert not variables.keys() & dropped.keys()
+
+
+def test_every_cached_model_that_may_be_launched_has_its_commit(hub_cache):
+    cache_model(hub_cache, "org/base")
+    cache_model(hub_cache, "org/base", revision="v2", commit="b" * 40)
+    cache_model(hub_cache, "org/awq", commit="c" * 40)
+    cache_model(hub_cache, "org/draft", commit="d" * 40)
+    search = {
+        "model": ["org/base", "org/awq", "org/uncached"],
+        "revision": ["none", "v2"],
+        "speculative-config": [{"model": "org/draft"}],
+    }
+
+    assert revisions(model="org/base", search=search) == {
+        "org/base": COMMIT,
+        "org/base@v2": "b" * 40,
+        "org/awq": "c" * 40,
+        "org/draft": "d" * 40,
+    }
+
+
+@pytest.mark.usefixtures("hub_cache")
+def test_the_servers_own_cache_is_the_one_read(tmp_path):
+    cache_model(tmp_path / "hub", "org/base")
+
+    assert revisions(model="org/base", server={"env": {"HF_HOME": str(tmp_path)}}) == {"org/base": COMMIT}
+
+
+def test_a_folders_digest_follows_its_content_and_not_its_place(tmp_path):
+    def digest(folder):
+        return revisions(model=str(folder))[str(folder)]
+
+    original, copy = tmp_path / "original", tmp_path / "copy"
+    original.mkdir()
+    (original / "config.json").write_text("{}")
+    (original / "model.safetensors").write_bytes(bytes(3 * 2**20))
+    shutil.copytree(original, copy)
+    (copy / "README.md").write_text("notes")
+    assert digest(copy) == digest(original)
+    assert digest(copy).startswith("sha256:")
+
+    (copy / "model.safetensors").write_bytes(bytes(2**20) + b"\1" * 2**20 + bytes(2**20))
+    assert digest(copy) != digest(original)
+
+
+@pytest.mark.parametrize("name", ["x" * 5000, "~nobody-here/model", "a\0b", "s3://bucket/model"])
+def test_a_strange_name_has_no_revision(name):
+    assert revisions(model=name) == {}
