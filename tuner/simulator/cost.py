@@ -14,34 +14,34 @@ _NVLINK_FROM_GB_S = 1500  # the cards with HBM are the ones with NVLink
 class Constants:
     """Fitted to public L40S runs by benchmarks/simulator_fit.py. A share is of the GPU's peak figure."""
 
-    weight_bandwidth: float = 0.85
+    weight_bandwidth: float = 0.848
     """Share reached while reading 16-bit weights."""
-    fp8_bandwidth: float = 0.68
+    fp8_bandwidth: float = 0.699
     """The same for 8-bit kernels."""
-    int4_bandwidth: float = 0.80
+    int4_bandwidth: float = 0.811
     """The same for kernels that unpack weights to 16 bits."""
-    kv_bandwidth: float = 0.85
+    kv_bandwidth: float = 0.809
     """The same for attention reading the KV cache."""
-    matmul_flops: float = 0.60
+    matmul_flops: float = 0.54
     """Share reached by large 16-bit matrix products."""
-    fp8_flops: float = 0.45
-    int4_flops: float = 0.55
-    attention_flops: float = 0.45
-    overlap: float = 2.5
+    fp8_flops: float = 0.385
+    int4_flops: float = 0.598
+    attention_flops: float = 0.475
+    overlap: float = 2.18
     """Reading and arithmetic combine as a p-norm of this power: 1 adds them, a high one takes the larger."""
-    layer_us: float = 30
+    layer_us: float = 36
     """The small kernels of one layer, whatever the batch."""
-    sample_ns: float = 0.15
+    sample_ns: float = 0.0346
     """Sampling, for each logit."""
-    ungraphed_layer_us: float = 50
+    ungraphed_layer_us: float = 61.9
     """Added for each layer of a step that is larger than the largest CUDA graph."""
     launch_layer_us: float = 600
     """The host's time to launch one layer of such a step, which the step cannot beat."""
-    host_step_ms: float = 2.0
+    host_step_ms: float = 1.99
     """Scheduling and preparing a step. Async scheduling hides it unless the GPU was idle."""
-    request_ms: float = 2.0
+    request_ms: float = 1.91
     """The API server's time for one request. Requests take their turn."""
-    tokenize_us: float = 1.5
+    tokenize_us: float = 1.49
     """Added to that for each prompt token."""
 
 
