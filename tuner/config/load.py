@@ -53,7 +53,7 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
         return str(path) if is_folder else name
 
     for section, key in ((data["workload"], "file"), (data["server"], "calibration")):
-        if section[key]:
+        if section[key] and "://" not in section[key]:
             section[key] = str(found(section[key]) or (folder / section[key]).absolute())
     for layer in (data, data["server"]["flags"], data["baseline"]):
         if "model" in layer:

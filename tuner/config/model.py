@@ -98,7 +98,7 @@ class BudgetConfig(Section):
 
 class ConfirmConfig(Section):
     launches: int = Field(4, ge=0, le=50)
-    """Fresh launches each of the finalist and the baseline. 0 skips them and leaves the result unconfirmed."""
+    """Fresh launches each of the finalist and the baseline. 0 leaves the result unconfirmed."""
     min_gain: Share = 0.02
     """The smallest gain worth a change."""
     finalists: int = Field(3, ge=1)

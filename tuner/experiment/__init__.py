@@ -1,1 +1,1 @@
-"""An experiment as it is recorded: the study, the folder, resuming and reproducing."""
+"""An experiment as it is recorded: its study, its folder and their formats."""

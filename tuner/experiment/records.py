@@ -48,6 +48,9 @@ class QualityReading(BaseModel):
     perplexity: float | None = None
     retrieval: float | None = None  # share of facts recalled from a long context
     context_tokens: int | None = None
+    answers: str = ""  # a letter for each question: right, wrong, garbled, or "-" for no reply
+    scored_words: int = 0  # perplexities compare only over the same text
+    scored_tokens: int = 0
     score: float | None = None  # what `quality.command` printed; higher is better
     rejected: bool = False  # `quality.command` exited with an error
     problem: str | None = None  # why a figure is missing
@@ -72,7 +75,7 @@ class Measurement(BaseModel):
     state: Literal["running", "complete", "stopped", "failed", "interrupted"] = "running"
     failure: Failure | None = None
     levels: list[LevelSummary] = []
-    score: float | None = None
+    score: float | None = None  # an estimate where the launch was stopped
     violations: list[Violation] = []
     kv_cache_tokens: int | None = None
     max_model_len: int | None = None
@@ -97,13 +100,19 @@ class Trial(Measurement):
     """A launch that the search chose. `number` is Optuna's."""
 
     number: int
-    quality_check: QualityCheck | None = None
+    precision: str = ""  # equal for launches that compute the same numbers
+    quality_check: QualityCheck | None = None  # of its precision, once that has been checked
+
+    @property
+    def barred(self) -> bool:
+        """Whether it cannot win, however fast it is."""
+        return self.client_limited or (
+            self.quality_check is not None and self.quality_check.state == "failed"
+        )
 
     @property
     def eligible(self) -> bool:
-        """Whether it may become a finalist."""
-        rejected = self.quality_check is not None and self.quality_check.state == "failed"
-        return self.feasible and not rejected and not self.client_limited
+        return self.feasible and not self.barred
 
 
 class Gain(BaseModel):
@@ -115,11 +124,12 @@ class Gain(BaseModel):
 
 
 class Confirmation(BaseModel):
-    """Fresh launches of one finalist and the baseline. With no `trial`, of the baseline alone."""
+    """Fresh launches of one finalist and the baseline. Those at the same index played the same requests."""
 
-    trial: int | None
+    trial: int
     finalist: list[Measurement] = []
     baseline: list[Measurement] = []
+    closed: bool = False  # it has been judged, and is never extended
 
 
 class Effect(BaseModel):
@@ -147,6 +157,25 @@ class Outcome(BaseModel):
     violations: list[Violation] = []  # what `after` breaks
     quality: QualityCheck | None = None
     effects: list[Effect] = []
+
+
+class Run(BaseModel):
+    """Where the job stands, for `resume` and for workers. Only the tuner that owns the folder writes it."""
+
+    state: State = "running"
+    stage: Literal["baseline", "search", "confirm"] = "baseline"
+    error: str | None = None
+    ends_at: float | None = None  # Unix time
+    window_s: float | None = None  # the time that the whole run may take
+    explain: bool = False
+    notes: list[str] = []
+
+
+class Pulse(BaseModel):
+    """Written every few seconds by a live run."""
+
+    at: float = 0  # Unix time
+    elapsed_s: float = 0  # of `budget.time`, over all resumes
 
 
 class Experiment(BaseModel):

@@ -61,6 +61,8 @@ def _spec(name: str, names: list[str], heading: str, description: str) -> FlagSp
     default = "".join(re.findall(r"\(default: ([^()]*)\)", description)[-1:])
     if opposites or any(other.startswith("no-") for other in names):
         spec.kind = "switch"
+    elif " or name " in heading:  # plug-ins add to the listed values
+        pass
     elif listed := re.search(r" \{([^{}]*)\}| \[('[^\[\]]*')\]", heading):
         spec.choices = [choice.strip(" '") for choice in (listed[1] or listed[2]).split(",")]
     elif re.fullmatch(r"-?\d+\.?\d*", default):

@@ -27,12 +27,14 @@ _COUNTS = (
     "tensor-parallel-size",
 )
 _SWITCHES = ("async-scheduling", "enable-chunked-prefill", "enable-prefix-caching", "enforce-eager")
-_QUANTIZATIONS = """auto-round auto_awq auto_gptq awq awq_marlin bitblas bitsandbytes compressed-tensors cpu_awq
-    deepseek_v4_fp8 deepspeedfp experts_int8 fbgemm_fp8 fp8 fp8_per_block fp8_per_channel fp8_per_tensor fp_quant
-    gguf gpt_oss_mxfp4 gptq gptq_bitblas gptq_marlin gptq_marlin_24 hqq humming inc inkling2
-    int8_per_channel_weight_only ipex lut_b_moe modelopt modelopt_fp4 modelopt_int8 modelopt_mixed modelopt_mxfp8
-    moe_wna16 mxfp4 mxfp4_hadamard32 mxfp8 nvfp4_per_token nvfp4_weight_only online petit_nvfp4 ptpc_fp8 quark
-    rtn torchao tpu_int8 w4afp8""".split()  # noqa: SIM905
+_QUANTIZATIONS = """
+    auto-round auto_awq auto_gptq awq awq_marlin bitblas bitsandbytes compressed-tensors cpu_awq
+    deepseek_v4_fp8 deepspeedfp experts_int8 fbgemm_fp8 fp8 fp8_per_block fp8_per_channel fp8_per_tensor
+    fp_quant gguf gpt_oss_mxfp4 gptq gptq_bitblas gptq_marlin gptq_marlin_24 hqq humming inc inkling2
+    int8_per_channel_weight_only ipex lut_b_moe modelopt modelopt_fp4 modelopt_int8 modelopt_mixed
+    modelopt_mxfp8 moe_wna16 mxfp4 mxfp4_hadamard32 mxfp8 nvfp4_per_token nvfp4_weight_only online
+    petit_nvfp4 ptpc_fp8 quark rtn torchao tpu_int8 w4afp8
+""".split()  # noqa: SIM905
 
 
 def check_flags(config: Config, catalogue: Catalogue, document: Document) -> tuple[Config, list[str]]:

@@ -58,7 +58,8 @@ _CAUSES: tuple[tuple[str, Literal["flags", "machine"], str, str], ...] = (
     (
         "kv_cache_too_small",
         "flags",
-        r"No available memory for the cache blocks|To serve at least one request|exceeds available Mamba cache",
+        r"No available memory for the cache blocks|To serve at least one request"
+        r"|exceeds available Mamba cache",
         _SMALLER,
     ),
     ("out_of_memory", "flags", r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory", _SMALLER),

@@ -14,14 +14,15 @@ import httpx
 
 from tuner.bench.player import Player
 from tuner.bench.records import LevelResult
-from tuner.config.flags import Flags, arguments
+from tuner.config.flags import Flags
 from tuner.config.model import Config
 from tuner.config.secrets import secret_values
 from tuner.errors import InputError
-from tuner.host.gpus import used_memory_mib, wait_for_memory
+from tuner.host.gpus import launch_ids, used_memory_mib, wait_for_memory
 from tuner.host.machine import describe
 from tuner.server import logs
 from tuner.server.install import server_environment
+from tuner.server.rules import serve_command
 from tuner.server.seam import Endpoint, Environment, Failure, LaunchError, StopRule
 from tuner.server.warden import supervised
 from tuner.workload.plan import LevelPlan
@@ -31,11 +32,6 @@ _MEMORY_TIMEOUT_S = 60
 _DYING_S = 8  # vLLM's API server follows its engine within five seconds
 
 
-def serve_command(config: Config, flags: Flags) -> list[str]:
-    """The launch, less the tuner's own host, port and alias."""
-    return [*config.server.command, "serve", config.model_for(flags), *arguments(flags)]
-
-
 class ProcessLauncher:
     simulated = False
 
@@ -43,6 +39,7 @@ class ProcessLauncher:
         self._config = config
         self._version = version
         self._gpu_ids = gpu_ids
+        self._watched = launch_ids(config, gpu_ids)
         self._idle_memory_mib: float | None = None
         self._client_cpus = _client_cpus(config.server.cpus)
 
@@ -78,10 +75,10 @@ class ProcessLauncher:
     def _wait_for_gpu(self) -> None:
         """Waits until the GPU holds no more than it did before the first launch."""
         if self._idle_memory_mib is None:
-            self._idle_memory_mib = used_memory_mib(self._gpu_ids)
+            self._idle_memory_mib = used_memory_mib(self._watched)
             return
         at_most_mib = self._idle_memory_mib + _MEMORY_SLACK_MIB
-        if holder := wait_for_memory(self._gpu_ids, at_most_mib, _MEMORY_TIMEOUT_S):
+        if holder := wait_for_memory(self._watched, at_most_mib, _MEMORY_TIMEOUT_S):
             fix = "Stop what holds the GPU's memory; `tuner doctor` names it."
             raise LaunchError(Failure(cause="gpu_busy", blame="machine", evidence=holder, fix=fix))
 

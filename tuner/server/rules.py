@@ -3,7 +3,8 @@
 import math
 import re
 
-from tuner.config.flags import Flags, integer
+from tuner.config.flags import Flags, arguments, integer
+from tuner.config.model import Config
 from tuner.server.seam import Environment
 
 OLDEST, NEWEST = (0, 11), (0, 35)
@@ -25,6 +26,11 @@ def batch_defaults(environment: Environment) -> Flags:
     if memory_gib >= 160 and release(environment.vllm_version) >= NEWEST:
         tokens = 16384
     return {"max-num-seqs": seqs, "max-num-batched-tokens": tokens}
+
+
+def serve_command(config: Config, flags: Flags) -> list[str]:
+    """The launch, less the tuner's own host, port and alias."""
+    return [*config.server.command, "serve", config.model_for(flags), *arguments(flags)]
 
 
 def gpus_needed(flags: Flags) -> int:

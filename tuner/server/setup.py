@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tuner.config.document import Document
 from tuner.config.flags import integer
@@ -29,17 +30,24 @@ class Setup:
     notes: list[str] = field(default_factory=list)
 
 
-def prepare(path: Path, *, simulate: bool = False, gpu_ids: list[str] | None = None) -> Setup:
-    """Reads a config and checks all that can be checked with no launch. `simulate` overrides its launcher."""
+def prepare(
+    path: Path,
+    *,
+    simulate: bool = False,
+    gpu_ids: list[str] | None = None,
+    budget: dict[str, Any] | None = None,
+) -> Setup:
+    """Reads a config and checks all that needs no launch. `simulate` and `budget` override it."""
     document = Document.read(path)
     config = config_from(document)
+    config = config.model_copy(update={"budget": config.budget.model_copy(update=budget)})
     if simulate:
         server = config.server.model_copy(update={"launcher": "simulated"})
         config = config.model_copy(update={"server": server})
     workload = Workload.load(config.workload, config.seed)
     catalogue = catalogue_for(config)
     config, notes = check_flags(config, catalogue, document)
-    launcher = launcher_for(config, catalogue.version, gpu_ids, document)
+    launcher = launcher_for(config, catalogue.version, gpu_ids, str(path))
     environment = launcher.environment()
     space = config.search or default_space(config, workload, environment, catalogue)
     candidates = Candidates(config, space, environment)
@@ -48,12 +56,13 @@ def prepare(path: Path, *, simulate: bool = False, gpu_ids: list[str] | None = N
         raise document.error(("search",), f"vLLM would refuse every launch: {candidates.rejections[0]}.")
     if len(candidates.rejections) == candidates.size:
         raise document.error(("search",), f"vLLM would refuse every candidate: {candidates.rejections[0]}.")
-    return Setup(config, workload, launcher, environment, candidates, notes + _notes(catalogue, candidates))
+    notes += workload.notes + _notes(catalogue, candidates)
+    return Setup(config, workload, launcher, environment, candidates, notes)
 
 
 def restore(config: Config, workload: Workload, space: Space, gpu_ids: list[str] | None = None) -> Setup:
     """The setup of a recorded experiment, on this machine."""
-    launcher = launcher_for(config, catalogue_for(config).version, gpu_ids, Document(config.name))
+    launcher = launcher_for(config, catalogue_for(config).version, gpu_ids, config.name)
     environment = launcher.environment()
     return Setup(config, workload, launcher, environment, Candidates(config, space, environment))
 
@@ -62,15 +71,14 @@ def catalogue_for(config: Config) -> Catalogue:
     return Catalogue.simulated() if config.server.launcher == "simulated" else ask_vllm(config.server)
 
 
-def launcher_for(config: Config, version: str, gpu_ids: list[str] | None, document: Document) -> Launcher:
+def launcher_for(config: Config, version: str, gpu_ids: list[str] | None, source: str) -> Launcher:
     if config.server.launcher == "simulated":
         from tuner.simulator.launcher import SimulatedLauncher
 
         try:
             return SimulatedLauncher(config)
         except InputError as error:
-            place = ("server", "gpu") if "GPU" in str(error) else ("model",)
-            raise document.error(place, str(error)) from None
+            raise InputError(f"{source}: {error}") from None
     from tuner.server.process import ProcessLauncher
 
     return ProcessLauncher(config, version, gpu_ids)

@@ -1,0 +1,34 @@
+# Each target sets up what it needs. Python 3.11 or later is all that must be installed.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo check test test-system test-vllm test-vllm-full
+
+demo: $(READY)
+	$(BIN)/tuner run configs/l40s-qwen3-14b.yaml --simulate
+
+check: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# The tests mostly wait on scripted servers, so more workers than cores pay off.
+test: $(READY)
+	$(BIN)/pytest -q -n 3 --dist worksteal
+
+test-system: $(READY)
+	$(BIN)/pytest -q -m system
+
+test-vllm: $(READY)
+	$(BIN)/python -m tests.rigs.install
+	$(BIN)/pytest -q -m vllm
+
+test-vllm-full: $(READY)
+	$(BIN)/python -m tests.rigs.install
+	$(BIN)/pytest -q -m "vllm or vllm_full"
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

@@ -1,0 +1,86 @@
+"""The `tuner` command, and the one place where errors become messages and exit statuses."""
+
+import contextlib
+import errno
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from tuner import __version__
+from tuner.cli import bench, doctor, export, init, report, reproduce, run, status
+from tuner.cli.options import err
+from tuner.errors import TunerError
+
+app = typer.Typer(
+    help="Finds the vLLM flags that serve your traffic best, and proves the gain.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # it would print local variables, and so secrets
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    init.init,
+    doctor.doctor,
+    bench.bench,
+    run.run,
+    run.resume,
+    run.worker,
+    status.status,
+    report.report,
+    status.compare,
+    export.export,
+    reproduce.reproduce,
+    init.schema,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with _stopping_on_signals():
+            app(arguments, prog_name="tuner")
+    except TunerError as error:
+        err.print(f"error: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        fix = (
+            "Free some space; `tuner resume` continues a run."
+            if full
+            else "Check the path and its permissions."
+        )
+        err.print(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}. {fix}")
+        sys.exit(1)
+
+
+@contextlib.contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """SIGTERM and a closed terminal stop the tuner as Ctrl-C does. Under nohup, the latter stays ignored."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

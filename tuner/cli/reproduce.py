@@ -1,0 +1,103 @@
+"""`tuner reproduce`."""
+
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli.options import AsJson, Place, StudyName, err, out
+from tuner.cli.run import resumable
+from tuner.config.flags import Flags
+from tuner.config.model import Config
+from tuner.errors import InputError
+from tuner.experiment.folder import Folder
+from tuner.server.rules import serve_command
+
+
+def reproduce(
+    place: Place,
+    trial: Annotated[int | None, typer.Option(help="Repeat this trial instead of the result.")] = None,
+    search: Annotated[bool, typer.Option("--search", help="Repeat the whole study.")] = False,
+    launches: Annotated[
+        int | None, typer.Option(min=1, help="How many launches to judge by. [default: 1]")
+    ] = None,
+    command: Annotated[
+        str | None, typer.Option(help="The vllm program, in place of the recorded one.")
+    ] = None,
+    folder: Annotated[Path | None, typer.Option("--out", help="Where the new logs and timings go.")] = None,
+    study: StudyName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a past result again and judge it. Exits with 4 if it no longer holds."""
+    from tuner.experiment.files import write_atomic
+    from tuner.experiment.store import read_experiment, read_workload
+    from tuner.output.comparison import print_differences
+    from tuner.output.terminal import print_change
+    from tuner.search.progress import Progress
+    from tuner.search.reproduce import Reproduction, evidence, measure_again, search_again
+    from tuner.server.setup import restore
+
+    if search and (trial is not None or launches):
+        raise InputError("--search repeats the whole study, so it takes neither --trial nor --launches.")
+    past = read_experiment(place, study)
+    then = evidence(past, trial)
+    config = _with_command(past.config, command)
+    new = _new_folder(folder, Path(place), config.name)
+    _announce(config, then[0].flags, search)
+    setup = restore(config, read_workload(place, past), past.manifest.space)
+    if search:
+        with resumable(new):
+            now = search_again(setup, new, Progress(err))
+    else:
+        now = measure_again(then, launches, setup, new, Progress(err))
+    result = Reproduction.judge(past, then, now, setup.launcher.environment())
+    write_atomic(new.path / "reproduction.json", result.model_dump_json(indent=2) + "\n")
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    else:
+        if result.levels:
+            print_change(result.recorded, result.levels, out, headings=("recorded", "now"))
+        print_differences(result.differences, out)
+        verdict = "Reproduced" if result.reproduced else "Not reproduced"
+        out.print(
+            f"{verdict}{' (simulated)' * result.simulated}: {result.reason}.", style="bold", soft_wrap=True
+        )
+        out.print(f"Logs and timings: {new.path}", soft_wrap=True)
+    if not result.reproduced:
+        raise typer.Exit(4)
+
+
+def _with_command(config: Config, command: str | None) -> Config:
+    if command is None:
+        return config
+    try:
+        server = config.server.model_validate(config.server.model_dump() | {"command": command})
+    except ValueError:
+        raise InputError("--command takes a program and its arguments, quoted as in a shell.") from None
+    return config.model_copy(update={"server": server})
+
+
+def _new_folder(given: Path | None, original: Path, name: str) -> Folder:
+    from tuner.search.runs import new_folder
+
+    path = given or new_folder(f"{name}-reproduce")
+    if path.resolve().is_relative_to(original.resolve()):
+        if given:
+            raise InputError(f"--out lies inside {original}, which is never changed. Use another folder.")
+        path = Path(tempfile.mkdtemp(prefix="tuner-reproduce-"))
+    Folder(path).require_unused()
+    return Folder(path)
+
+
+def _announce(config: Config, flags: Flags, search: bool) -> None:
+    """Before anything runs, since the folder may come from someone else."""
+    variables = [f"{name}={shlex.quote(value)}" for name, value in config.server.variables.items()]
+    line = " ".join([*variables, shlex.join(serve_command(config, flags))])
+    verb = "Simulating" if config.server.launcher == "simulated" else "Launching"
+    lines = [f"{verb}{', among others' * search}: {line}"]
+    if search and config.quality.command:
+        lines.append(f"Checking quality with: {shlex.join(config.quality.command)}")
+    for line in lines:  # control characters could hide part of the command
+        err.print("".join(char if char.isprintable() else repr(char)[1:-1] for char in line))

@@ -1,0 +1,98 @@
+"""What each changed flag is worth: the winner against the winner with that one flag reverted."""
+
+import contextlib
+
+from tuner.bench.scoring import score
+from tuner.config.flags import Flags, changes, overlay
+from tuner.experiment.records import Effect, Measurement, Outcome
+from tuner.experiment.standing import single_gain
+from tuner.experiment.study import Study
+from tuner.search.measure import Measurer
+from tuner.search.timekeeper import OutOfTime
+from tuner.server.rules import rejection
+from tuner.simulator.predictor import Predictor, Unsupported
+
+
+def explain(outcome: Outcome, measurer: Measurer, study: Study, *, asked: bool) -> list[Effect]:
+    """Measures where asked to, or where a time budget leaves room. Otherwise the simulator estimates."""
+    setup, experiment = measurer.setup, study.experiment()
+    if outcome.verdict != "improved" or outcome.winner is None or outcome.trial is None:
+        return []
+    baseline, winner = setup.config.baseline_flags, outcome.winner
+    names = [
+        name
+        for name in changes(baseline, winner)
+        if setup.candidates.key(_reverted(winner, baseline, name)) != setup.candidates.key(winner)
+    ]
+    effects = [
+        Effect(flag=name, before=baseline.get(name), after=winner.get(name), gain=None, source="measured")
+        for name in names
+    ]
+    if len(effects) == 1 and outcome.gain:
+        effects[0].gain = outcome.gain.estimate
+        return effects
+
+    # A confirmation launch, unlike the winning trial, was not picked for being lucky.
+    repeats = [
+        run for test in experiment.confirmations if test.trial == outcome.trial for run in test.finalist
+    ]
+    reference = repeats[0] if repeats else experiment.trial(outcome.trial)
+    has_room = (
+        measurer.timekeeper.window_s and measurer.timekeeper.left_s > 2 * len(names) * reference.duration_s
+    )
+    unmeasured = []
+    for effect in effects:
+        flags = _reverted(winner, baseline, effect.flag)
+        if reason := rejection(flags, setup.environment, reference.max_model_len):
+            effect.note = f"cannot be reverted alone: {reason}"
+        elif not (asked or has_room) or not _measure(effect, flags, reference, measurer, study):
+            unmeasured.append(effect)
+    if unmeasured:
+        _estimate(unmeasured, winner, measurer, experiment.launches)
+    return effects
+
+
+def _reverted(winner: Flags, baseline: Flags, name: str) -> Flags:
+    return overlay(winner, {name: baseline.get(name)})
+
+
+def _measure(effect: Effect, flags: Flags, reference: Measurement, measurer: Measurer, study: Study) -> bool:
+    done = study.read().explanations
+    launch = next((launch for launch in done if launch.flags == flags), None)
+    if launch is None:
+        launch = Measurement(id=f"explain-{len(done) + 1}-{effect.flag}", flags=flags, phase=reference.phase)
+        launch.seed = reference.seed + len(done) + 1
+        try:
+            measurer.measure(launch)
+        except OutOfTime:
+            return False
+        study.save(explanations=[*done, launch])
+    gain = single_gain(launch, reference)
+    effect.gain = gain.estimate if gain else None
+    if launch.failure:
+        effect.note = f"without it, the launch failed with {launch.failure}"
+    elif launch.violations:
+        effect.note = f"without it, the launch breaks {launch.violations[0]}"
+    return True
+
+
+def _estimate(effects: list[Effect], winner: Flags, measurer: Measurer, launches: list[Measurement]) -> None:
+    config, predictor = measurer.setup.config, None
+    with contextlib.suppress(Unsupported):
+        predictor = Predictor(config, measurer.setup.workload, measurer.setup.environment)
+    if predictor and not measurer.setup.launcher.simulated:
+        measurer.progress.phase("explain", "refitting the simulator to the measurements")
+        predictor = predictor.calibrated([launch for launch in launches if launch.state == "complete"])
+    for effect in effects:
+        if predictor is None or not predictor.knows(effect.flag):
+            effect.note = "not measured; `tuner resume --explain` measures it"
+            continue
+        effect.source = "simulated"
+        without, best = (
+            score(predictor.levels(flags) or [], config.objective)
+            for flags in (_reverted(winner, config.baseline_flags, effect.flag), winner)
+        )
+        if without and best:
+            effect.gain = 1 - best / without
+        else:
+            effect.note = "the simulator predicts no result without it"

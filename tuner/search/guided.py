@@ -1,0 +1,159 @@
+"""The default search: start from the simulator's ranking, and learn where it is wrong.
+
+Three kinds of Gaussian process model the gap between prediction and measurement: one for the log
+score, one for each constraint, and one for crashes. The next launch is the candidate with the greatest
+expected improvement, weighed by its chance of starting and of meeting the constraints.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from scipy.special import ndtr
+
+from tuner.bench.scoring import score, worst_excess
+from tuner.bench.summary import LevelSummary
+from tuner.config.flags import Flags
+from tuner.config.model import Config
+from tuner.experiment.records import Measurement
+from tuner.search.strategy import History
+from tuner.search.surrogate import Axis, Term, Vector, flag_terms, posterior
+from tuner.server.candidates import Candidate, Candidates
+
+_MOST_RANKED = 2500
+# Sizes of the simulator's errors that are expected before any measurement, as logs.
+_OFFSET = 0.7  # the same for every candidate
+_SLOPE = 0.25  # in proportion to the predicted difference
+_KNOWN_FLAG = 0.03
+_UNKNOWN_FLAG = 0.15
+_INTERACTIONS = 0.04
+_NOISE = 0.02
+_NOISE_GROWTH = 0.1  # a launch far from the best says less about the best
+_ROUGHER_LIMITS = 3  # tail figures are predicted less well than the score
+_FEWEST_TRIALS = 8
+_PATIENCE = 4
+_NEGLIGIBLE_GAIN = 0.004
+
+
+class Model(Protocol):
+    """The part of the simulator's predictor that the search uses."""
+
+    def levels(self, flags: Flags) -> list[LevelSummary] | None: ...
+
+    def knows(self, flag_name: str) -> bool: ...
+
+
+class Guided:
+    def __init__(self, config: Config, candidates: Candidates, model: Model, defaults: Flags) -> None:
+        """`defaults` are vLLM's, which place an unset flag among the searched values."""
+        self._config = config
+        self._model = model
+        self._limits = config.limits
+        ranked = candidates.all
+        if len(ranked) > _MOST_RANKED:
+            ranked = random.Random(config.seed).sample(ranked, _MOST_RANKED)
+        self._row = {candidate.key: row for row, candidate in enumerate(ranked, start=1)}
+        self._flags = [config.baseline_flags, *(candidate.flags for candidate in ranked)]
+        names = [name for name, values in candidates.space.items() if len(values) > 1] or list(
+            candidates.space
+        )
+        self._axes = [
+            Axis.of([flags.get(name, defaults.get(name)) for flags in self._flags]) for name in names
+        ]
+        self._sizes = np.array([_KNOWN_FLAG if model.knows(name) else _UNKNOWN_FLAG for name in names])
+
+    def choose(self, history: History, seed: int) -> Candidate:
+        ranked = [candidate for candidate in history.untried if candidate.key in self._row]
+        if not ranked:
+            return history.untried[0]
+        gains = self._expected_gains(history)[[self._row[candidate.key] for candidate in ranked]]
+        ties = np.flatnonzero(gains >= gains.max() * (1 - 1e-6))
+        return ranked[random.Random(seed).choice(ties.tolist())]
+
+    def is_done(self, history: History) -> bool:
+        if len(history.tried) < _FEWEST_TRIALS or history.since_last_gain() < _PATIENCE:
+            return False
+        rows = [self._row[candidate.key] for candidate in history.untried if candidate.key in self._row]
+        return bool(self._expected_gains(history)[rows].max(initial=0) < _NEGLIGIBLE_GAIN)
+
+    @cached_property
+    def _predicted(self) -> Vector:
+        """A row for each candidate: its log score, then each constraint's excess. NaN where there is none."""
+        return np.array([self._figures(self._model.levels(flags) or []) for flags in self._flags])
+
+    def _figures(self, levels: Sequence[LevelSummary]) -> list[float]:
+        value = score(levels, self._config.objective)
+        excesses = [worst_excess(levels, limit) for limit in self._limits]
+        return [math.log(value) if value else math.nan, *(math.nan if e is None else e for e in excesses)]
+
+    def _measured(self, launch: Measurement) -> list[float]:
+        if launch.state == "failed":
+            return [math.nan] * (1 + len(self._limits))
+        return [math.log(launch.score) if launch.score else math.nan, *self._figures(launch.levels)[1:]]
+
+    def _expected_gains(self, history: History) -> Vector:
+        seen: list[tuple[int, Measurement]] = [
+            (self._row[c.key], t) for c, t in history.tried if c.key in self._row
+        ]
+        if history.baseline:
+            seen.insert(0, (0, history.baseline))
+        rows = np.array([row for row, _ in seen], dtype=np.intp)
+        pending = [self._row[candidate.key] for candidate in history.pending if candidate.key in self._row]
+        measured = np.array([self._measured(launch) for _, launch in seen]).reshape(
+            len(seen), 1 + len(self._limits)
+        )
+        noise = np.array([_NOISE * (1 if launch.state == "complete" else 4) for _, launch in seen])
+
+        chance = self._chance_of_starting(
+            rows, np.array([launch.state == "failed" for _, launch in seen], bool)
+        )
+        for column in range(1, measured.shape[1]):
+            mean, doubt = self._corrected(column, rows, measured[:, column], noise * _ROUGHER_LIMITS, [])
+            chance *= np.maximum(ndtr(-mean / np.hypot(doubt, _NOISE)), 1e-3 / (1 + np.maximum(mean, 0)))
+        mean, doubt = self._corrected(0, rows, measured[:, 0], noise, pending)
+
+        winners = [row for row, launch in seen if launch.feasible and not getattr(launch, "barred", False)]
+        leaders = winners + [row for row in pending if chance[row] > 0.5]
+        # Until something meets the constraints, any candidate that does is a large gain.
+        best = mean[leaders].min() if leaders else mean[np.argmax(chance)] + 1
+        z = (best - mean) / doubt
+        gain: Vector = doubt * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
+        return np.maximum(gain, 1e-12) * chance
+
+    def _corrected(
+        self, column: int, rows: np.ndarray, measured: Vector, noise: Vector, pending: list[int]
+    ) -> tuple[Vector, Vector]:
+        """One predicted figure, corrected by the measurements, and the doubt that remains."""
+        predicted = self._predicted[:, column]
+        missing = np.isnan(predicted)
+        predicted = np.where(missing, 0 if missing.all() else np.median(predicted[~missing]), predicted)
+        valid = ~np.isnan(measured)
+        rows, measured, noise = rows[valid], measured[valid], noise[valid]
+        # What matters is the neighbourhood of the best score, and the edge of each limit.
+        centre = 0 if column else predicted.min()
+        distance = np.abs(measured) if column else measured - measured.min(initial=np.inf)
+        noise = np.concatenate([noise + _NOISE_GROWTH * distance, np.full(len(pending), _NOISE)])
+        observed = np.array([*rows, *pending], dtype=np.intp)
+        roughness = _ROUGHER_LIMITS if column else 1
+        lead = predicted - centre
+        terms = [
+            Term(_OFFSET / (2 if column else 1), np.ones((len(predicted), len(observed)))),
+            Term(_SLOPE, np.outer(lead, lead[observed]), lead**2),
+            Term(1, np.outer(missing, missing[observed]).astype(float), missing.astype(float)),
+            *flag_terms(self._axes, list(self._sizes * roughness), _INTERACTIONS * roughness, observed),
+        ]
+        gap, doubt = posterior(terms, observed, measured - predicted[rows], noise)
+        return predicted + gap, doubt
+
+    def _chance_of_starting(self, rows: np.ndarray, failed: np.ndarray) -> Vector:
+        """Regression on +1 for a crash and -1 for a clean launch, from a prior that trusts the simulator."""
+        prior = np.where(np.isnan(self._predicted).all(axis=1), 0.3, -1.0)
+        terms = flag_terms(self._axes, [0.25] * len(self._axes), 0.5, rows)
+        gap, doubt = posterior(
+            terms, rows, np.where(failed, 1.0, -1.0) - prior[rows], np.full(len(rows), 0.1)
+        )
+        chance: Vector = ndtr(-(prior + gap) / np.hypot(doubt, 0.2)) ** 2
+        return chance

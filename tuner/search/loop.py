@@ -1,0 +1,184 @@
+"""The search loop. Every process that shares the study runs it, and each sees the others only there."""
+
+import contextlib
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import optuna
+
+from tuner.config.flags import changes, show
+from tuner.experiment.records import Measurement, Trial
+from tuner.experiment.standing import leader, score_of, single_gain
+from tuner.experiment.study import Study
+from tuner.search.faults import stop_if_hopeless
+from tuner.search.gate import Gate
+from tuner.search.measure import Measurer
+from tuner.search.quality import precision
+from tuner.search.referee import Referee
+from tuner.search.sampler import CandidateSampler, is_settled, lost_keys
+from tuner.search.shortlist import Shortlist
+from tuner.search.strategy import CRASH_SCORE, History, constraint_values
+from tuner.search.timekeeper import OutOfTime
+from tuner.server.candidates import Candidate
+from tuner.server.seam import Server
+
+_POLL_S = 0.5
+_RESERVE_MARGIN = 1.15
+_MOST_RESERVED = 0.6  # of the time after the baseline, so that a short budget still gets a search
+_OUT_OF_TIME = "the time left is needed for confirmation"
+
+
+class Search:
+    def __init__(self, measurer: Measurer, study: Study) -> None:
+        self._measurer = measurer
+        self._study = study
+        self._config = measurer.setup.config
+        self._candidates = measurer.setup.candidates
+        self._by_key = {candidate.key: candidate for candidate in self._candidates.all}
+        self._baseline = study.read().baseline
+        self._gate = Gate(measurer, study)
+        self.shortlist = Shortlist(measurer.setup, self._baseline)
+        self._sampler = CandidateSampler(
+            self._candidates.space, self.shortlist.strategy, self._survey, self._config.seed
+        )
+        study.optuna.sampler = self._sampler
+
+    def run(self, called_off: Callable[[], bool] = lambda: False) -> str:
+        """Measures candidates, waits for other workers' last trials, and says why the search ended."""
+        reason = None
+        while not called_off():
+            self._study.bury_dead_trials()
+            history, lost = self._survey()
+            if reason != _OUT_OF_TIME:
+                reason = self._reason_to_end(history, lost)
+            if reason is None:
+                reason = self._try_one()
+            elif history.pending and self._measurer.timekeeper.left_s > 0:
+                self._measurer.progress.phase("search", "waiting for other workers")
+                time.sleep(_POLL_S)
+            else:
+                return reason
+        return "the run has moved on"
+
+    def _try_one(self) -> str | None:
+        try:
+            # Another process may have taken this one for dead, and ended its trial.
+            with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
+                self._study.optuna.optimize(self._objective, n_trials=1)
+            launches = [self._baseline, *(trial for _, trial in self._survey()[0].tried)]
+            stop_if_hopeless([launch for launch in launches if launch], self._measurer, self._study)
+        except OutOfTime:
+            return _OUT_OF_TIME
+        return None
+
+    def _objective(self, live: optuna.Trial) -> float:
+        trial = self._claim(live, self._sampler.suggest(live))
+        trials = self._study.trials()
+        best = leader(self._baseline, trials)
+        try:
+            self._measurer.measure(
+                trial,
+                abandon=partial(Referee, self._config, best),
+                reference=best or self._baseline,
+                probe=partial(self._check_quality, best),
+                reserve_s=self._reserve_s(trials),
+            )
+        finally:
+            trial.quality_check = self._gate.verdict(trial.flags)
+            for name, value in constraint_values(trial, self._config.limits).items():
+                live.set_constraint(name, value)
+            self._study.save_trial(live, trial)
+        self._announce(trial, leader(self._baseline, [*trials, trial]))
+        return trial.score or CRASH_SCORE
+
+    def _claim(self, live: optuna.Trial, candidate: Candidate) -> Trial:
+        """Writes the claim first and looks for a rival after, so that two workers never both go ahead."""
+        seed = random.Random(f"{self._config.seed} {candidate.key}").getrandbits(32)
+        trial = Trial(
+            id=f"trial-{live.number:03}",
+            number=live.number,
+            flags=candidate.flags,
+            phase="search",
+            seed=seed,
+            precision=precision(candidate.flags),
+        )
+        self._study.save_trial(live, trial)
+        others = [(key, other) for key, other in self._keyed() if other.number != live.number]
+        keys = {key for key, _ in others}
+        is_retry = candidate.key in lost_keys(others)
+        if not is_retry and (candidate.key in keys or len(keys) >= self._config.budget.trials):
+            self._study.save_trial(live, None)
+            time.sleep(random.random() * _POLL_S)
+            raise optuna.TrialPruned
+        return trial
+
+    def _check_quality(self, best: Measurement | None, server: Server, launch: Measurement) -> None:
+        if launch.feasible and (best is None or score_of(launch) < score_of(best)):
+            self._gate.check(server, launch)
+
+    def _keyed(self) -> list[tuple[str, Trial]]:
+        return [(self._candidates.key(trial.flags), trial) for trial in self._study.trials()]
+
+    def _survey(self) -> tuple[History, list[Candidate]]:
+        keyed = self._keyed()
+        taken = {key for key, _ in keyed}
+        remaining = self.shortlist.remaining([trial for _, trial in keyed])
+        settled = [
+            (self._by_key[key], trial) for key, trial in keyed if is_settled(trial) and key in self._by_key
+        ]
+        history = History(
+            baseline=self._baseline,
+            tried=[(candidate, trial) for candidate, trial in settled if trial.state != "running"],
+            pending=[candidate for candidate, trial in settled if trial.state == "running"],
+            untried=[candidate for candidate in remaining if candidate.key not in taken],
+        )
+        lost = set(lost_keys(keyed))
+        return history, [candidate for candidate in remaining if candidate.key in lost]
+
+    def _reason_to_end(self, history: History, lost: list[Candidate]) -> str | None:
+        budget, keyed = self._config.budget, self._keyed()
+        if not lost and not history.untried:
+            return "every candidate was tried"
+        if not lost and len({key for key, _ in keyed}) >= budget.trials:
+            return f"the budget of {budget.trials} trials is spent"
+        durations_s = [trial.duration_s for _, trial in history.tried if trial.state == "complete"]
+        needed_s = self._reserve_s([trial for _, trial in keyed]) + statistics.median(durations_s or [0])
+        if self._measurer.timekeeper.left_s <= needed_s:
+            return _OUT_OF_TIME
+        if not lost and not budget.exhaust and self.shortlist.strategy.is_done(history):
+            return "more launches were unlikely to gain"
+        return None
+
+    def _reserve_s(self, trials: Sequence[Trial]) -> float:
+        window_s = self._measurer.timekeeper.window_s
+        if window_s is None or self._baseline is None:
+            return 0
+        best = leader(None, trials) or self._baseline
+        needed_s = self._config.confirm.launches * (self._baseline.duration_s + best.duration_s)
+        return min(needed_s * _RESERVE_MARGIN, max(window_s - self._baseline.duration_s, 0) * _MOST_RESERVED)
+
+    def _announce(self, trial: Trial, best: Measurement | None) -> None:
+        progress = self._measurer.progress
+        progress.say(f"{trial.id} [{show(changes(self._config.baseline_flags, trial.flags))}]")
+        progress.say(f"  -> {describe(trial, self._baseline)}")
+        progress.best = f"best so far {best.id}" + _against(best, self._baseline) if best else ""
+
+
+def describe(launch: Measurement, baseline: Measurement | None = None) -> str:
+    """How a launch went, in a line."""
+    if launch.failure:
+        return f"failed with {launch.failure}"
+    if launch.state == "stopped":
+        return launch.notes[-1]
+    broken = f"; breaks {launch.violations[0]}" if launch.violations else ""
+    lagged = "; limited by the load generator" if launch.client_limited else ""
+    figure = f"score {launch.score:.4g}" if launch.score else "no score"
+    return figure + _against(launch, baseline) + broken + lagged
+
+
+def _against(launch: Measurement, baseline: Measurement | None) -> str:
+    gain = single_gain(baseline, launch) if launch is not baseline else None
+    return f" ({-gain.estimate:+.0%} on the baseline)" if gain else ""

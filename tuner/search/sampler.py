@@ -1,0 +1,82 @@
+"""The Optuna sampler: it proposes only valid candidates that nobody has tried, in a strategy's order."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.trial import FrozenTrial
+
+from tuner.config.flags import FlagValue, show_value
+from tuner.config.space import Space
+from tuner.experiment.records import Trial
+from tuner.experiment.study import TUNER_DIED
+from tuner.search.strategy import History, Strategy
+from tuner.server.candidates import Candidate
+
+
+class CandidateSampler(optuna.samplers.BaseSampler):
+    def __init__(
+        self,
+        space: Space,
+        strategy: Strategy,
+        survey: Callable[[], tuple[History, list[Candidate]]],
+        seed: int,
+    ) -> None:
+        """`survey` gives the study as it stands, and the candidates whose launch was lost."""
+        self._choices = {name: [_choice(value) for value in values] for name, values in space.items()}
+        self._strategy = strategy
+        self._survey = survey
+        self._seed = seed
+        self._chosen: dict[int, Candidate] = {}
+
+    def suggest(self, trial: optuna.Trial) -> Candidate:
+        """The trial's candidate. Raises TrialPruned if other workers have taken the last one."""
+        trial.relative_params  # noqa: B018 (samples, even where every flag has a single value)
+        for name, choices in self._choices.items():
+            trial.suggest_categorical(name, choices)
+        return self._chosen.pop(trial.number)
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return {name: CategoricalDistribution(choices) for name, choices in self._choices.items()}
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        history, lost = self._survey()
+        if not lost and not history.untried:
+            raise optuna.TrialPruned
+        # Optuna does not store a sampler's state, so the seed follows from how far the search has come.
+        seed = random.Random(f"{self._seed} {len(history.tried) + len(history.pending)}").getrandbits(32)
+        chosen = self._chosen[trial.number] = lost[0] if lost else self._strategy.choose(history, seed)
+        return {
+            name: choices[index]
+            for (name, choices), index in zip(self._choices.items(), chosen.point, strict=True)
+        }
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        raise ValueError(f"{param_name} is not in the search space")
+
+
+def _choice(value: FlagValue) -> bool | int | float | str:
+    return value if isinstance(value, bool | int | float) else show_value(value)
+
+
+def is_settled(trial: Trial) -> bool:
+    """Whether the trial is its candidate's last word, and not an accident of the machine."""
+    if trial.state == "failed" and trial.failure:
+        return trial.failure.blame != "machine" or trial.failure.cause == "checkpoint_unavailable"
+    return trial.state != "interrupted"
+
+
+def lost_keys(trials: Sequence[tuple[str, Trial]]) -> list[str]:
+    """Candidates to launch again. One that has taken the tuner down twice is not among them."""
+    settled = {key for key, trial in trials if is_settled(trial)}
+    deaths = Counter(key for key, trial in trials if trial.failure == TUNER_DIED)
+    return list(dict.fromkeys(key for key, _ in trials if key not in settled and deaths[key] < 2))

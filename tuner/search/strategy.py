@@ -1,0 +1,121 @@
+"""What a search strategy sees and answers, and the three that know nothing of vLLM."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+
+from tuner.bench.scoring import worst_excess
+from tuner.config.flags import FlagValue
+from tuner.config.metrics import Constraint
+from tuner.config.space import Space
+from tuner.experiment.records import Measurement, Trial
+from tuner.server.candidates import Candidate
+
+_WORTHWHILE = 0.01
+_PATIENCE = 20
+_TPE_STARTUP = 6
+_TPE_ASKS = 8
+CRASH_SCORE = 1e12  # samplers ignore failed trials, so a crash is told as infeasible and very slow
+
+
+@dataclass(frozen=True)
+class History:
+    """A strategy keeps no state of its own, so a resumed search goes on as an unbroken one would."""
+
+    baseline: Measurement | None
+    tried: Sequence[tuple[Candidate, Trial]]  # without the machine's faults, which teach nothing
+    pending: Sequence[Candidate]  # on other GPUs right now
+    untried: Sequence[Candidate]
+
+    def since_last_gain(self) -> int:
+        """Trials since the best score last fell by over 1%. Zero while nothing meets the constraints."""
+        best = self.baseline.score if self.baseline and self.baseline.feasible else None
+        count = 0
+        for _, trial in self.tried:
+            count += best is not None
+            if trial.eligible and trial.score and (best is None or trial.score < best * (1 - _WORTHWHILE)):
+                best, count = trial.score, 0
+        return count
+
+
+class Strategy(Protocol):
+    def choose(self, history: History, seed: int) -> Candidate: ...
+
+    def is_done(self, history: History) -> bool:
+        """Whether more launches are unlikely to gain."""
+
+
+def constraint_values(trial: Trial, limits: Sequence[Constraint]) -> dict[str, float]:
+    """At most zero where a constraint holds. Each is present, since Optuna takes a missing one as met."""
+    values = {str(limit): worst_excess(trial.levels, limit) or 0.0 for limit in limits}
+    usable = trial.state != "failed" and trial.score is not None and not trial.barred
+    return values | {"usable": 0.0 if usable else 10.0}
+
+
+def is_ordered(values: Sequence[FlagValue]) -> bool:
+    return len(values) > 2 and all(isinstance(v, int | float) and not isinstance(v, bool) for v in values)
+
+
+class Grid:
+    def choose(self, history: History, seed: int) -> Candidate:
+        return history.untried[0]
+
+    def is_done(self, history: History) -> bool:
+        return False
+
+
+class Random:
+    def choose(self, history: History, seed: int) -> Candidate:
+        return random.Random(seed).choice(history.untried)
+
+    def is_done(self, history: History) -> bool:
+        return history.since_last_gain() >= _PATIENCE
+
+
+class Tpe(Random):
+    """Optuna's constrained TPE, asked again while it proposes what is invalid or already tried."""
+
+    def __init__(self, space: Space, limits: Sequence[Constraint]) -> None:
+        self._limits = limits
+        # TPE works on ranks, so that it knows 64 lies between 32 and 128.
+        self._ranks = [
+            [sorted(values).index(value) for value in values] if is_ordered(values) else range(len(values))  # type: ignore[type-var]
+            for values in space.values()
+        ]
+        self._axes: dict[str, BaseDistribution] = {
+            name: IntDistribution(0, len(values) - 1)
+            if is_ordered(values)
+            else CategoricalDistribution(range(len(values)))
+            for name, values in space.items()
+        }
+
+    def choose(self, history: History, seed: int) -> Candidate:
+        if len(history.tried) < _TPE_STARTUP:
+            return super().choose(history, seed)
+        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=_TPE_STARTUP)
+        scratch = optuna.create_study(sampler=sampler)  # rejected proposals must not clutter the real study
+        for candidate, trial in history.tried:
+            scratch.add_trial(
+                optuna.trial.create_trial(
+                    params=dict(zip(self._axes, self._place(candidate), strict=True)),
+                    distributions=self._axes,
+                    value=trial.score or CRASH_SCORE,
+                    constraints=constraint_values(trial, self._limits),
+                )
+            )
+        untried = {self._place(candidate): candidate for candidate in history.untried}
+        proposals = []
+        for _ in range(_TPE_ASKS):
+            params = scratch.ask(self._axes).params
+            proposals.append(tuple(params[name] for name in self._axes))
+            if proposals[-1] in untried:
+                return untried[proposals[-1]]
+        return untried[min(untried, key=lambda place: math.dist(place, proposals[0]))]
+
+    def _place(self, candidate: Candidate) -> tuple[int, ...]:
+        return tuple(ranks[index] for ranks, index in zip(self._ranks, candidate.point, strict=True))
