@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli.options import AsJson, Place, StudyName, err, out
-from tuner.cli.run import resumable
+from tuner.cli.run import reported
 from tuner.config.flags import Flags
 from tuner.config.model import Config
 from tuner.errors import InputError
@@ -48,7 +48,7 @@ def reproduce(
     _announce(config, then[0].flags, search)
     setup = restore(config, read_workload(place, past), past.manifest.space)
     if search:
-        with resumable(new):
+        with reported(new):
             now = search_again(setup, new, Progress(err))
     else:
         now = measure_again(then, launches, setup, new, Progress(err))

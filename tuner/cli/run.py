@@ -12,7 +12,7 @@ import typer
 from tuner.cli.options import AsJson, ConfigPath, StudyName, err, out
 from tuner.cli.status import status_json
 from tuner.config.units import parse_seconds
-from tuner.errors import InputError
+from tuner.errors import InputError, TunerError
 from tuner.experiment.folder import Folder
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def run(
         Folder(folder).require_unused()
     setup = runs.prepare_run(config, options, _budget(trials, time, exhaust), simulate=simulate)
     made = Folder(folder or runs.new_folder(setup.config.name))
-    with resumable(made):
+    with reported(made):
         runs.start(setup, made, options, Progress(err), study)
     _conclude(made, as_json)
 
@@ -82,7 +82,7 @@ def resume(
     from tuner.search.progress import Progress
 
     options = _options(gpus, storage, until, explain, metrics_port)
-    with resumable(Folder(folder)):
+    with reported(Folder(folder)):
         runs.resume(Folder(folder), options, _budget(trials, time, exhaust), config, Progress(err))
     _conclude(Folder(folder), as_json)
 
@@ -109,16 +109,32 @@ def worker(
 
 
 @contextlib.contextmanager
-def resumable(folder: Folder) -> Iterator[None]:
+def reported(folder: Folder) -> Iterator[None]:
+    """Leaves a report in the folder, however the run in the body ends."""
     try:
         yield
+    except InputError:
+        raise
+    except TunerError:
+        with contextlib.suppress(TunerError, OSError):  # the first error is the one to show
+            _write_report(folder)
+        raise
     except KeyboardInterrupt:
         if folder.exists:
-            with contextlib.suppress(OSError):  # the terminal may be what went away
+            with contextlib.suppress(TunerError, OSError):  # the terminal may be what went away
+                _write_report(folder)
                 place = shlex.quote(str(folder.path))
                 err.print(f"Stopped. `tuner status {place}` shows the best so far, which is unconfirmed.")
                 err.print(f"`tuner resume {place}` continues.")
         raise
+    _write_report(folder)
+
+
+def _write_report(folder: Folder) -> None:
+    from tuner.experiment.store import read_experiment
+    from tuner.output.report import write_report
+
+    write_report(read_experiment(str(folder.path)), folder.path)
 
 
 def _options(

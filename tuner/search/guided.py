@@ -22,7 +22,10 @@ from tuner.experiment.records import Measurement
 from tuner.search.strategy import History
 from tuner.search.surrogate import Axis, Term, Vector, flag_terms, posterior
 from tuner.server.candidates import Candidate, Candidates
+from tuner.server.rules import batch_defaults
+from tuner.server.seam import Environment
 
+_DEFAULTS: Flags = {"enable-chunked-prefill": True, "enable-prefix-caching": True, "kv-cache-dtype": "auto"}
 _MOST_RANKED = 2500
 # Sizes of the simulator's errors that are expected before any measurement, as logs.
 _OFFSET = 0.7  # the same for every candidate
@@ -47,8 +50,11 @@ class Model(Protocol):
 
 
 class Guided:
-    def __init__(self, config: Config, candidates: Candidates, model: Model, defaults: Flags) -> None:
-        """`defaults` are vLLM's, which place an unset flag among the searched values."""
+    def __init__(
+        self, config: Config, candidates: Candidates, model: Model, environment: Environment
+    ) -> None:
+        # vLLM's defaults place an unset flag among the searched values.
+        defaults = _DEFAULTS | batch_defaults(environment) | {"model": config.model}
         self._config = config
         self._model = model
         self._limits = config.limits

@@ -1,4 +1,4 @@
-"""The main job on an experiment that exists: baseline, search, confirmation, explanation, report."""
+"""The main job on an experiment that exists: baseline, search, confirmation, explanation."""
 
 import contextlib
 import threading
@@ -64,7 +64,7 @@ class Job:
         progress.left_s = lambda: self._timekeeper.left_s
 
     def run(self) -> None:
-        """Does what is left to do. However it ends, the study says so and the folder has a report."""
+        """Does what is left to do. However it ends, the study says so."""
         window_s = self._timekeeper.window_s
         self._advance(
             state="running",
@@ -137,8 +137,6 @@ class Job:
         self._study.save(run=self._run)
 
     def _finish(self, **changes: object) -> None:
-        from tuner.output.report import write_report
-
         # A model's revision is known only once its first launch has downloaded it.
         manifest = self._study.read().manifest
         manifest.environment.model_revisions = (
@@ -150,7 +148,6 @@ class Job:
         self._advance(**changes)
         if self._folder.shared_study() and self._run.state == "finished":
             keep_copy(self._study, self._folder)
-        write_report(self._study.experiment(live=False), self._folder.path)
 
     def _beat(self) -> None:
         self._study.save(pulse=Pulse(at=time.time(), elapsed_s=self._timekeeper.elapsed_s))

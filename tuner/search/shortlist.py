@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from tuner.config.flags import Flags
 from tuner.experiment.records import Measurement, Trial
 from tuner.search.quality import precision
 from tuner.search.strategy import Grid, Random, Strategy, Tpe
 from tuner.server.candidates import Candidate
-from tuner.server.rules import batch_defaults, rejection
+from tuner.server.rules import rejection
 from tuner.server.setup import Setup
 from tuner.simulator.predictor import Predictor, Unsupported
-
-_DEFAULTS: Flags = {"enable-chunked-prefill": True, "enable-prefix-caching": True, "kv-cache-dtype": "auto"}
 
 
 class Shortlist:
@@ -52,8 +49,7 @@ class Shortlist:
             from tuner.search.guided import Guided
 
             self.notes.append("The simulator's ranking guides the search; only measurements pick the winner.")
-            defaults = _DEFAULTS | batch_defaults(self._setup.environment) | {"model": config.model}
-            return Guided(config, candidates, self.predictor, defaults)
+            return Guided(config, candidates, self.predictor, self._setup.environment)
         if config.sampler == "guided" and not self.predictor:
             self.notes.append(
                 f"The search falls back to constrained TPE, with no simulator: {self._unsupported}."
