@@ -79,6 +79,13 @@ def test_a_missing_path_is_an_error_unless_a_container_may_have_it(tmp_path):
     assert [check(command, missing).severity for command in (WRAPPER, CONTAINER)] == ["error", "warning"]
 
 
+def test_a_missing_checkpoint_that_only_candidates_load_stops_no_run(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    config = Config(model=str(tmp_path), search={"model": [str(tmp_path / "awq")]})
+
+    assert [finding.severity for finding in check_models(config, ask_hub=False)] == ["ok", "warning"]
+
+
 def test_a_folder_with_no_weights_is_a_warning(tmp_path):
     assert "lacks weights" in check(WRAPPER, str(tmp_path)).message
     (tmp_path / "model.safetensors").touch()

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from tuner.config.model import Config
-from tuner.host.system_checks import check_folder, check_kernel, check_system
+from tuner.host.kernel_checks import check_kernel
+from tuner.host.system_checks import check_folder, check_system
 
 GIB = 2**30
 
@@ -84,6 +85,13 @@ def test_a_governor_that_saves_power_is_a_warning(tmp_path):
     assert "powersave" in kernel(tmp_path, {policy(1): "powersave\n"})["cpu-governor"].message
 
 
+@pytest.mark.parametrize(
+    ("limit", "warned"), [("max 100000", False), ("800000 100000", False), ("150000 100000", True)]
+)
+def test_a_containers_small_cpu_quota_is_a_warning(tmp_path, limit, warned):
+    assert ("cpu-quota" in kernel(tmp_path, {"sys/fs/cgroup/cpu.max": limit})) == warned
+
+
 def test_huge_pages_are_a_warning_when_they_waste_ram_or_stall(tmp_path):
     meminfo = "HugePages_Free:  {}\nHugepagesize:       2048 kB\n".format
     transparent = "sys/kernel/mm/transparent_hugepage/"
@@ -96,12 +104,20 @@ def test_huge_pages_are_a_warning_when_they_waste_ram_or_stall(tmp_path):
 
 @pytest.mark.parametrize(("free_mib", "severity"), [(5000, "ok"), (500, "warning"), (1, "error")])
 def test_the_disk_is_judged_by_the_folders_nearest_parent(tmp_path, monkeypatch, free_mib, severity):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free_mib * 2**20))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(total=100 * GIB, free=free_mib * 2**20)
+    )
     finding = check_folder(tmp_path / "not" / "yet")
 
     assert finding.severity == severity
     assert finding.message.endswith(f"{tmp_path}.")
     assert not (tmp_path / "not").exists()
+
+
+def test_a_mount_that_states_no_size_is_not_taken_for_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=0, free=0))
+
+    assert check_folder(tmp_path).severity == "note"
 
 
 def test_a_folder_below_a_file_is_an_error(tmp_path):

@@ -4,7 +4,6 @@ from collections import Counter
 from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from tuner.config.load import load_config
@@ -44,15 +43,12 @@ def _setup_findings(path: Path, setup: Setup) -> list[Finding]:
 
 
 def print_findings(findings: list[Finding], console: Console) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
+    # Lines are left whole, so that a command in a fix can be copied.
     for finding in findings:
-        text = Text(finding.message)
+        label = (f"{finding.severity:9}", _STYLES[finding.severity])
+        console.print(Text.assemble(label, finding.message), soft_wrap=True)
         if finding.fix:
-            text.append(f"\n-> {finding.fix}", style="dim")
-        table.add_row(Text(finding.severity, style=_STYLES[finding.severity]), text)
-    console.print(table)
+            console.print(f"{'->':>8} {finding.fix}", style="dim", soft_wrap=True)
     counts = Counter(finding.severity for finding in findings)
     verdict = "A run cannot start" if counts["error"] else "Ready to run"
     console.print(f"\n{verdict}: {_count(counts['error'], 'error')}, {_count(counts['warning'], 'warning')}.")

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -27,7 +28,13 @@ _ELSEWHERE = {"docker", "podman", "nerdctl", "apptainer", "singularity", "enroot
 
 def check_models(config: Config, *, ask_hub: bool) -> list[Finding]:
     env = server_variables(config)
-    return [finding for model in checkpoints(config) for finding in _check(model, config, env, ask_hub)]
+    baseline, *others = (list(_check(model, config, env, ask_hub)) for model in checkpoints(config))
+    # A run goes on without a checkpoint that only some candidates load.
+    return baseline + [
+        replace(finding, severity="warning") if finding.severity == "error" else finding
+        for findings in others
+        for finding in findings
+    ]
 
 
 def _check(model: Checkpoint, config: Config, env: Mapping[str, str], ask_hub: bool) -> Iterator[Finding]:

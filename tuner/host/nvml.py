@@ -10,6 +10,8 @@ import pynvml
 _MIB = 2**20
 # Bits of nvmlClocksEventReasons. The power cap (0x4) is left out: a GPU under load is meant to run at it.
 _SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+# Newer bindings raise this, which is no NVMLError, where the driver lacks a call.
+_OldDriverError: type[Exception] = getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError)
 
 Trouble = Literal["absent", "no_driver", "mismatch", "no_permission", "broken"]
 _TROUBLES: dict[int, Trouble] = {
@@ -159,6 +161,5 @@ def _slowdowns(handle: Any) -> frozenset[str] | None:
 def _ask(call: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return call(*arguments)
-    # The second, for a driver older than the bindings, is no NVMLError. Nor is a name that is not UTF-8.
-    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError):
+    except (pynvml.NVMLError, _OldDriverError, UnicodeDecodeError):  # the last, for a name that is not text
         return None

@@ -14,6 +14,7 @@ from tuner.config.model import Config
 from tuner.host.cpu import CpuMeter, Window
 from tuner.host.finding import Finding
 from tuner.host.gpus import parallel_range
+from tuner.host.kernel_checks import check_kernel
 
 _GIB = 2**30
 _WATCH_S = 0.2
@@ -43,7 +44,10 @@ def check_folder(folder: Path) -> Finding:
             f"{existing} is not a folder that can be written to.",
             "Choose another with --out.",
         )
-    free_gib = shutil.disk_usage(existing).free / _GIB
+    usage = shutil.disk_usage(existing)
+    if not usage.total:  # as some network and FUSE mounts say
+        return Finding("disk", "note", f"{existing} does not state its free space.", "See that it has 1 GiB.")
+    free_gib = usage.free / _GIB
     if free_gib >= 1:
         return Finding("disk", "ok", f"{free_gib:,.0f} GiB of disk is free at {existing}.")
     return Finding(
@@ -129,49 +133,6 @@ def _name(process: psutil.Process) -> str:
         return f"{process.name()} (pid {process.pid})"
     except psutil.Error:
         return f"pid {process.pid}"
-
-
-def check_kernel(root: Path) -> Iterator[Finding]:
-    """The governor and huge pages, from /sys and /proc under `root`. Virtual machines often show neither."""
-    governors = {_text(file) for file in root.glob("sys/devices/system/cpu/cpufreq/*/scaling_governor")} - {
-        ""
-    }
-    if slow := sorted(governors - {"performance"}):
-        yield Finding(
-            "cpu-governor",
-            "warning",
-            f"The CPU governor is {' and '.join(slow)}, so clocks vary with the load, and TTFT with them.",
-            "Run `sudo cpupower frequency-set -g performance`, here and in production.",
-        )
-    elif governors:
-        yield Finding("cpu-governor", "ok", "The CPU governor is performance.")
-    fields = (line.replace(":", " ").split() for line in _text(root / "proc/meminfo").splitlines())
-    meminfo = {words[0]: int(words[1]) for words in fields if len(words) > 1 and words[1].isdigit()}
-    unused_gib = meminfo.get("HugePages_Free", 0) * meminfo.get("Hugepagesize", 0) / 2**20
-    transparent = root / "sys/kernel/mm/transparent_hugepage"
-    if unused_gib >= 1:
-        yield Finding(
-            "huge-pages",
-            "warning",
-            f"{unused_gib:.0f} GiB of RAM is set aside as huge pages that nothing uses, and vLLM cannot.",
-            "Run `sudo sysctl vm.nr_hugepages=0`, unless another program needs them.",
-        )
-    elif "[always]" in _text(transparent / "enabled") and "[always]" in _text(transparent / "defrag"):
-        yield Finding(
-            "huge-pages",
-            "warning",
-            "Transparent huge pages are compacted on demand, which stalls a process as it allocates.",
-            "Run `echo madvise | sudo tee /sys/kernel/mm/transparent_hugepage/defrag`.",
-        )
-    elif meminfo:
-        yield Finding("huge-pages", "ok", "Huge pages neither waste RAM nor stall allocations.")
-
-
-def _text(file: Path) -> str:
-    try:
-        return file.read_text().strip()
-    except OSError:
-        return ""
 
 
 def _open_files(config: Config) -> Finding:

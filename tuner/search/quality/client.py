@@ -1,11 +1,10 @@
 """The gate's requests. A reply of any other shape than the one expected is a ProbeError."""
 
-import ssl
 from typing import Any
 
 import httpx
 
-from tuner.config.secrets import scrub
+from tuner.bench.access import Access
 from tuner.server.seam import Endpoint
 
 
@@ -21,33 +20,27 @@ class ProbeError(Exception):
         return self.status in (400, 413) and any(word in str(self) for word in ("length", "too long"))
 
 
-def one_line(text: str) -> str:
-    """Another program's words, made short and safe for a terminal."""
-    return " ".join("".join(one if one.isprintable() else " " for one in text[:1000]).split())[:200]
-
-
 class Client:
     def __init__(self, endpoint: Endpoint, timeout_s: float) -> None:
-        self._endpoint = endpoint
-        # Loading the certificate store is slow, and plain HTTP has no use for it.
-        tls = endpoint.url.startswith("https")
+        self._model = endpoint.model
+        self._access = access = Access(endpoint)
         self.http = httpx.AsyncClient(
-            base_url=endpoint.url,
-            headers={"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {},
-            verify=ssl.create_default_context(cafile=endpoint.ca_file) if endpoint.ca_file else tls,
-            trust_env=endpoint.trust_env,
+            base_url=access.url,
+            headers=access.headers,
+            verify=access.tls or False,
+            proxy=access.proxy,
+            trust_env=False,
             timeout=timeout_s,
             limits=httpx.Limits(max_keepalive_connections=0),  # vLLM closes idle connections unannounced
         )
 
     async def post(self, path: str, **body: Any) -> dict[str, Any]:
         try:
-            response = await self.http.post(path, json={"model": self._endpoint.model, **body})
+            response = await self.http.post(path, json={"model": self._model, **body})
         except httpx.HTTPError as error:
             raise ProbeError(f"{path} gave no reply ({type(error).__name__})") from None
         if response.status_code != 200:
-            secrets = [self._endpoint.api_key] if self._endpoint.api_key else []
-            text = one_line(scrub(response.text, secrets))
+            text = self._access.safe(response.text)
             raise ProbeError(f"{path} answered HTTP {response.status_code}: {text}", response.status_code)
         try:
             reply = response.json()

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import httpx
 
+from tuner.bench.access import Access
 from tuner.config.model import Config
 from tuner.config.secrets import secret_values
 from tuner.experiment.records import QualityReading
-from tuner.search.quality.client import one_line
 from tuner.server.seam import Endpoint
 from tuner.server.warden import supervised
 
@@ -33,7 +33,7 @@ def run_command(endpoint: Endpoint, config: Config, log: Path) -> QualityReading
             return QualityReading(problem=f"quality.command ran past quality.timeout ({timeout_s:g} s)")
     line = _last_line(log)
     if status != 0:
-        said = f": {one_line(line)}" if line else ""
+        said = f": {Access(endpoint).safe(line)}" if line else ""
         return QualityReading(rejected=True, problem=f"quality.command exited with status {status}{said}")
     return QualityReading(score=score_in(line))
 
