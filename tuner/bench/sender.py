@@ -79,7 +79,7 @@ class Sender:
 
     def _session(self) -> aiohttp.ClientSession:
         access = self._access
-        # On loopback a new connection costs next to nothing, and cannot race with the server closing an old one.
+        # On loopback a new connection is all but free, and cannot race with the server closing an old one.
         fresh = access.loopback and not access.tls
         connector = aiohttp.TCPConnector(
             limit=0,

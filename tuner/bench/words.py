@@ -15,7 +15,7 @@ from tuner.workload.plan import Run
 # Three letters and a space also make one token for whatever counts four characters to a token.
 _WORDS = (
     "act add age ago aid aim air all and any arm art ask bad bag bar bed big bit box boy bus but buy can "
-    "cap car cat cup cut day did die dog dry due eat egg end era eye fan far fat few fit fix fly for fun "
+    "cap car cat cup cut day did dig dog dry due eat egg end era eye fan far fat few fit fix fly for fun "
     "gap gas get got had has hat her him his hit hot how ice ill its job joy key kid law lay led leg let "
     "lie lot low man map may men met mix net new nor not now odd off oil old one our out own pay pen per "
     "put ran raw red row run sad sat saw say sea see set she sit six sky son sum sun tax tea ten the too "
@@ -64,10 +64,8 @@ class Vocabulary:
             for run, length in runs
         )
         picks = np.frombuffer(draws, "<u2")[: max(1, round(tokens / self.tokens_per_word))]
-        return (
-            _OPENERS[picks.item(0) % len(_OPENERS)]
-            + self._table[picks[1:] % len(self.words)].tobytes().decode()
-        )
+        rest: bytes = self._table[picks[1:] % len(self.words)].tobytes()
+        return _OPENERS[int(picks[0]) % len(_OPENERS)] + rest.decode()
 
     @cached_property
     def _table(self) -> NDArray[np.bytes_]:

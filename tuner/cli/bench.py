@@ -21,7 +21,7 @@ def bench(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="With --url: the variable that holds the API key. Default VLLM_API_KEY, then OPENAI_API_KEY.",
+            help="With --url: the variable with the API key. Default VLLM_API_KEY, then OPENAI_API_KEY.",
         ),
     ] = None,
     ca_file: Annotated[

@@ -13,7 +13,7 @@ from typing import BinaryIO, TextIO, cast
 
 from tuner.errors import InputError
 from tuner.workload.entries import BadRowError, EntryReader
-from tuner.workload.layouts import Entries, find_header, json_entries, table_entries, text_entries
+from tuner.workload.layouts import ASIDES, Entries, find_header, json_entries, table_entries, text_entries
 from tuner.workload.rows import Row
 
 _HEAD_CHARACTERS = 1 << 16
@@ -24,7 +24,9 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_JSON_START = re.compile(r'\s*(\{\s*(["\'}]|\w+\s*:)|\[\s*(\{|\]\s*$|"(?:[^"\\]|\\.)*"\s*[,\]]))')
+_JSON_START = re.compile(r'\s*(\{(?!\{|\w+\})|\[\s*(\{|\]\s*$|"(?:[^"\\]|\\.)*"\s*[,\]]))')
+_JSON_LINE = re.compile(r'\s*([{}\[\]"#`]|//)')
+_FIGURES = re.compile(r'[\d\s.:/TZ"+-]*\d[Z"]*([,;\t|][\w ."-]*)?[,;\t|][\s"]*\d[\d."]*\s*([,;\t|]|$)')
 _FORMATS = "Use JSON Lines, a JSON array, CSV or plain text."
 
 
@@ -41,7 +43,7 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
     reader, left_out, line = EntryReader(), Counter[str](), 1
     try:
         with ExitStack() as stack:
-            for line, entry in _entries(_open(path, stack)):
+            for line, entry in _entries(_open(path, stack), notes):
                 row = reader.row(line, entry)
                 if isinstance(row, Row):
                     yield row
@@ -60,12 +62,12 @@ def _open(path: Path, stack: ExitStack) -> TextIO:
         raise InputError(f"{path}: workload.file must be a regular file.")
     raw: BinaryIO = stack.enter_context(path.open("rb"))
     if _peek(raw).startswith(b"\x1f\x8b"):
-        raw = cast(BinaryIO, stack.enter_context(gzip.open(raw)))
+        raw = cast(BinaryIO, stack.enter_context(gzip.GzipFile(fileobj=raw)))
     head = _peek(raw)
     if head.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path}: this is a spreadsheet, an archive or Parquet. {_FORMATS}")
     encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in head:
+    if encoding == "utf-8-sig" and head.count(0) * 50 > len(head):
         if not re.match(rb"([\t-~]\0){2}|(\0[\t-~]){2}", head):
             raise InputError(f"{path}: this is not a text file. {_FORMATS}")
         encoding = "utf-16-le" if head[0] else "utf-16-be"
@@ -79,28 +81,21 @@ def _peek(raw: BinaryIO) -> bytes:
     return head
 
 
-def _entries(file: TextIO) -> Entries:
+def _entries(file: TextIO, notes: list[str]) -> Entries:
     lines = file.read(_HEAD_CHARACTERS).split("\n")
     file.seek(0)
-
-    def skip(count: int) -> TextIO:
-        for _ in range(count):
-            file.readline()
-        return file
-
     filled = [(index, line) for index, line in enumerate(lines) if line.strip()][:_MOST_TITLE_LINES]
     for place, (index, line) in enumerate(filled):
-        rest = "\n".join(lines[index:])
-        # Below the first line, only rows to the end make JSON: a prompt may quote some.
-        if _JSON_START.match(rest) and (not place or all(_is_json(own) for _, own in filled[place:])):
-            for broken, title in filled[:place]:
-                if '":' in title and not title.lstrip().startswith(("#", "//")):
-                    raise BadRowError("this row is not valid JSON.", broken + 1)
-            return json_entries(skip(index), index + 1)
+        # Below the first line it takes mostly JSON to make a JSON file, since a prompt may quote some.
+        mostly_json = _share(_JSON_LINE, filled[place:]) > 0.5 and place <= max(3, len(filled) / 2)
+        if _JSON_START.match("\n".join(lines[index:])) and (not place or mostly_json):
+            _skip_title(file, index, notes)
+            return json_entries(file, index + 1)
         if header := find_header(line, first=not place):
-            return table_entries(skip(index + 1), index + 2, *header)
-    figures = [line for _, line in filled if re.fullmatch(r'[\d\s.:/T"+-]*\d"?([,;\t|]"?[\w .-]*"?)+', line)]
-    if sum(bool(re.search(r'[,;\t|]\s*"?\d', line)) for line in figures) * 2 >= len(filled) > 0:
+            _skip_title(file, index, notes)
+            file.readline()
+            return table_entries(file, index + 2, *header)
+    if _share(_FIGURES, filled) >= 0.5:
         raise BadRowError(
             "this looks like a trace, but no header names its columns. "
             "Start it with `timestamp,input_tokens,output_tokens`, or the like.",
@@ -109,5 +104,14 @@ def _entries(file: TextIO) -> Entries:
     return text_entries(file)
 
 
-def _is_json(line: str) -> bool:
-    return line.lstrip().startswith(("{", "}", "[", "]", '"', "#", "//"))
+def _share(pattern: re.Pattern[str], filled: list[tuple[int, str]]) -> float:
+    return sum(bool(pattern.match(line)) for _, line in filled) / max(1, len(filled))
+
+
+def _skip_title(file: TextIO, lines: int, notes: list[str]) -> None:
+    for line in range(1, lines + 1):
+        title = file.readline().strip(" \t\n,;")
+        if title and not title.startswith(ASIDES):
+            if '":' in title:
+                raise BadRowError("this row is not valid JSON.", line)
+            notes.append(f"Line {line} of the workload file is taken for a title, and is not sent.")

@@ -11,10 +11,12 @@ from tuner.workload.entries import BadRowError, field_name
 
 Entries = Iterator[tuple[int, Any]]
 
+ASIDES = ("#", "//", "```")  # lines round JSON rows that are none themselves
+
 _LONGEST_ROW = 32 << 20
 _READ_CHARACTERS = 1 << 18
 _TOO_LONG = f"this row is over {_LONGEST_ROW >> 20} MiB, or a quote in it is never closed."
-_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//).*\n)*")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*\n)*")
 _UNFINISHED_CHARACTERS = 16  # an error this near the buffer's end may be a value cut short
 _WRAPPERS = ("data", "requests", "prompts", "rows")
 
@@ -37,7 +39,7 @@ def json_entries(file: TextIO, line: int) -> Entries:
             value, end = decode(buffer, at)
         except json.JSONDecodeError as error:
             unfinished = error.pos >= len(buffer) - _UNFINISHED_CHARACTERS or "Unterminated" in error.msg
-            if ended or not (unfinished or buffer.startswith(("#", "//"), at)):
+            if ended or not (unfinished or buffer.startswith(ASIDES, at)):
                 raise BadRowError(_syntax(error, buffer, at, line), line) from None
             if len(buffer) - at > _LONGEST_ROW:
                 raise BadRowError(_TOO_LONG, line) from None
@@ -88,17 +90,19 @@ def table_entries(file: TextIO, first_line: int, header: list[str], delimiter: s
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise BadRowError(f"two columns give {twice}. Keep one.", first_line - 1)
     clock = next((index for index, name in enumerate(names) if name and name.startswith("time")), None)
+    needed = 1 + max(index for index, name in enumerate(names) if name)
     line = first_line
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) and cells != header and not _is_comment(cells, names):
-                if len(cells) > len(header) and any(map(str.strip, cells[len(header) :])):
+            if any(map(str.strip, cells)) and cells != header and not _is_aside(cells, names):
+                if len(cells) < needed or any(map(str.strip, cells[len(header) :])):
+                    fix = f'Put quotes round a cell that holds "{delimiter}".'
                     raise BadRowError(
                         f"this row has {len(cells)} cells, but the header has {len(header)}. "
-                        f'Put quotes round a cell that holds "{delimiter}".',
+                        + ("Fill in the rest." if len(cells) < needed else fix),
                         line,
                     )
-                if clock is not None and clock < len(cells) and "," in cells[clock]:
+                if clock is not None and "," in cells[clock]:
                     cells[clock] = _with_decimal_point(cells[clock], delimiter)
                 yield line, dict(zip(header, cells, strict=False))
             line = first_line + reader.line_num
@@ -106,8 +110,12 @@ def table_entries(file: TextIO, first_line: int, header: list[str], delimiter: s
         raise BadRowError(_TOO_LONG, line) from None
 
 
-def _is_comment(cells: list[str], names: list[str | None]) -> bool:
-    return cells[0].startswith("#") and "prompt" not in names
+def _is_aside(cells: list[str], names: list[str | None]) -> bool:
+    """A comment, a code fence or a sum. `#DIV/0!` is a bad cell, and `# Task` may be a prompt."""
+    first = cells[0].strip()
+    if first.startswith("#"):
+        return "prompt" not in names and (first[1:2] in " #" or len(cells) < len(names))
+    return first == "```" or (len(names) > 1 and first.lower() in ("total", "totals", "grand total"))
 
 
 def _with_decimal_point(cell: str, delimiter: str) -> str:

@@ -38,6 +38,11 @@ class Sample:
             reason = " ".join(notes) or ("Widen workload.window." if config.window else "Add some.")
             raise InputError(f"{config.file}: there are no requests to send. {reason}")
         rows = chain([first], rows)
+        if not (first.output_tokens or first.turns()[-1][1] or config.output_tokens or config.calls):
+            notes.append(
+                f"Requests with no output length get {DEFAULT_OUTPUT_TOKENS} tokens. "
+                "Set workload.output_tokens to change that."
+            )
         if replay:
             return cls(_replayed(rows, config), notes)
         size = max(_FEWEST_ROWS, *map(config.requests_at, config.levels))

@@ -1,0 +1,112 @@
+"""Who sends when and what counts, in virtual time."""
+
+import random
+from itertools import pairwise
+from statistics import fmean, pstdev
+
+import pytest
+
+from tests.workload.virtual import VirtualServer, plan_of
+
+
+def throughput(result):
+    return len(result.records) / result.duration_s
+
+
+def gaps_s(server):
+    starts_s = [send.start_s for send in server.sends if send.measured]
+    return [later - earlier for earlier, later in pairwise(starts_s)]
+
+
+def test_without_warm_up_all_start_at_once_and_every_request_counts():
+    server = VirtualServer()
+    result = server.play(plan_of(concurrency=4, requests=10, warmup=False))
+    assert [send.start_s for send in server.sends] == [0] * 4 + [1] * 4 + [2] * 2
+    assert (len(result.records), result.cold, result.duration_s) == (10, [], 3)
+
+
+def test_the_load_is_steady_from_before_the_first_measured_request_until_the_last_ends():
+    server = VirtualServer(slots=10)
+    result = server.play(plan_of(concurrency=60, requests=64))
+    full_at = server.open_after_each.index(60)
+    assert min(server.open_after_each) >= 1
+    assert set(server.open_after_each[full_at:]) == {60}
+    assert [record.latency_ms for record in result.records] == pytest.approx([6000] * 64)
+    assert throughput(result) == pytest.approx(10)
+    assert len(result.cold) == 60
+    assert max(record.calls[0].ended_s for record in result.cold) <= result.records[0].start_s
+
+
+@pytest.mark.parametrize("service_s", [0.05, 1, 5])
+def test_users_are_spread_over_a_whole_cycle_whatever_the_servers_speed(service_s):
+    server = VirtualServer(service_s)
+    server.play(plan_of(concurrency=50, output_tokens=100))
+    assert max(gaps_s(server)) <= 2 * service_s / 50
+    assert next(send.start_s for send in server.sends if send.measured) <= 3.01 * service_s
+
+
+def test_think_time_lowers_throughput_and_not_latency():
+    result = VirtualServer().play(plan_of(concurrency=8, think_time={"min": "1s", "max": "5s"}))
+    assert throughput(result) == pytest.approx(8 / (1 + 3))
+    assert {round(record.latency_ms) for record in result.records} == {1000}
+
+
+@pytest.mark.parametrize(("burstiness", "spread"), [(1, 1), (0.25, 2), (100, 0.1)])
+def test_arrivals_have_the_rate_and_the_burstiness(burstiness, spread):
+    server = VirtualServer()
+    result = server.play(plan_of(rate=20, requests=1000, burstiness=burstiness))
+    assert fmean(gaps_s(server)) == pytest.approx(0.05, rel=0.02)
+    assert pstdev(gaps_s(server)) / 0.05 == pytest.approx(spread, rel=0.15)
+    assert throughput(result) == pytest.approx(20, rel=0.05)
+
+
+def test_an_overloaded_open_loop_reads_what_was_served_and_not_what_was_offered():
+    assert throughput(VirtualServer(slots=5).play(plan_of(rate=10))) == pytest.approx(5, rel=0.03)
+
+
+def test_a_trace_is_replayed_at_its_timestamps_within_the_window(tmp_path):
+    path = tmp_path / "trace.csv"
+    path.write_text("timestamp,input_tokens,output_tokens\n100,5,1\n110,6,1\n111,7,1\n115,8,1\n130,9,1\n")
+    server = VirtualServer()
+    server.play(plan_of(file=str(path), speedup=2, window={"start": "10s", "length": "20s"}))
+    assert [send.request.calls[0].prompt_tokens for send in server.sends if send.measured] == [6, 7, 8]
+    assert gaps_s(server) == pytest.approx([0.5, 2])
+
+
+def test_a_short_level_sees_late_turns_as_often_as_early_ones():
+    server = VirtualServer()
+    server.play(plan_of(concurrency=60, requests=60, turns=10))
+    turns = [len(send.request.calls[0].messages) // 2 for send in server.sends if send.measured]
+    assert fmean(turns) == pytest.approx(4.5, abs=0.7)
+
+
+@pytest.mark.parametrize("warmup", [True, False])
+def test_a_hung_server_ends_the_level_and_shows_why(warmup):
+    server = VirtualServer(120, error="timeout")
+    result = server.play(plan_of(concurrency=8, requests=1000, warmup=warmup))
+    assert (len(result.records), result.stopped_early) == (8, True)
+    assert result.elapsed_s < 240
+
+
+def test_quick_refusals_are_all_counted():
+    result = VirtualServer(0.001, error="http_429").play(plan_of(concurrency=8, requests=100))
+    assert (len(result.records), result.stopped_early) == (100, False)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_workload_ends_with_exactly_the_requests_that_were_to_count(seed):
+    pick = random.Random(seed).choice
+    plan = plan_of(
+        **{pick(["concurrency", "rate"]): pick([1, 3, 20])},
+        requests=pick([1, 2, 17]),
+        warmup=pick([True, False]),
+        turns=pick([1, {"min": 1, "max": 4}]),
+        think_time=pick([0, 2]),
+    )
+    server = VirtualServer(pick([0.01, 3]), pick([15, 100]), pick([None, None, "cut"]))
+    result = server.play(plan)
+    counted = [index for index, send in enumerate(server.sends) if send.measured]
+    assert len(result.records) == plan.measured
+    assert counted == list(range(counted[0], counted[0] + plan.measured))
+    assert result.duration_s > 0
+    assert not plan.users or result.achieved_concurrency <= plan.users
