@@ -281,3 +281,19 @@ STATES = {
     "open loop": open_loop,
     "500 trials": many_trials,
 }
+
+
+def saying(text):
+    """An experiment with `text` wherever a user's or a server's words can stand."""
+    winner = WINNER | {"chat-template": text}
+    levels = fast_levels(errors={"http_5xx": 1}, error_messages=[text], warnings=[text])
+    levels = [at.model_copy(update={"calls": {text: figures(), "b": figures()}}) for at in levels]
+    experiment = improved(winner=winner, after=levels, name=text, constraints="error_rate <= 5%")
+    # Not through the validator, which would tidy the text.
+    server = experiment.config.server.model_copy(update={"env": {"NOTE": f"{text}."}})
+    experiment.config = experiment.config.model_copy(update={"server": server})
+    experiment.manifest.environment.gpu = text
+    experiment.manifest.notes = experiment.search_notes = [text]
+    experiment.outcome.reason = text
+    experiment.trials[0].failure = OUT_OF_MEMORY.model_copy(update={"evidence": text})
+    return experiment

@@ -1,13 +1,15 @@
 """What a report says, in order. The page and the Markdown differ only in how they set it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from tuner.bench.capacity import knee
 from tuner.config.flags import Flags
 from tuner.config.units import format_seconds
 from tuner.config.workload import Level
 from tuner.errors import TunerError
-from tuner.experiment.records import Experiment
+from tuner.experiment.records import Experiment, Measurement
 from tuner.output import level_tables, setting_tables, trial_tables, verdict
 from tuner.output.diagnosis import Finding, diagnose
 from tuner.output.exports.deployment import choose
@@ -72,7 +74,7 @@ def contents(experiment: Experiment, *, with_charts: bool) -> Contents:
         verdict.gain_sentence(experiment),
         outcome.reason if outcome else f"The run is {experiment.state}.",
     ]
-    sections = {
+    sections: dict[str, list[Block]] = {
         "Before and after" if len(sides) == 2 else "Figures": _levels(experiment, sides),
         "Diagnosis": _diagnosis(experiment),
         "Under load": _load(sides, with_charts),
@@ -161,12 +163,8 @@ def _load(sides: Sides, with_charts: bool) -> list[Block]:
     return [*blocks, level_tables.engine_table(sides), level_tables.cold_start_table(sides)]
 
 
-def knee(levels):
-    return None
-
-
 def _knee_words(sides: Sides, knees: list[Level | None]) -> str:
-    meaning = "The knee is the load beyond which latency grows faster than throughput."
+    meaning = "The knee is the load at which throughput levels off, so that more load only adds waiting."
     if not any(knees):
         return f"{meaning} The loads played do not reach it."
     places = [f"{at or 'not reached'} ({name})" for (name, _), at in zip(sides, knees, strict=True)]
@@ -185,7 +183,7 @@ def _search(experiment: Experiment, with_charts: bool) -> list[Block]:
     if not experiment.launches:
         return []
     tests = experiment.confirmations
-    stages = {
+    stages: dict[str, Sequence[Measurement]] = {
         "the baseline": [experiment.baseline] if experiment.baseline else [],
         count(len(experiment.trials), "trial"): experiment.trials,
         "confirmation": [launch for test in tests for launch in (*test.baseline, *test.finalist)],

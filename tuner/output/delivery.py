@@ -1,5 +1,6 @@
 """Sends a report or an export to a file or to stdout."""
 
+import io
 import sys
 from pathlib import Path
 
@@ -14,9 +15,9 @@ from tuner.output.text import one_line
 def deliver(text: str, out: Path | None, *, private: bool = False) -> bool:
     """Writes UTF-8, whatever the locale. Returns whether it went to a file; `-` is stdout."""
     if out is None or str(out) == "-":
-        sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode())
-        sys.stdout.buffer.flush()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.write(text)
         return False
     try:
         write_atomic(out, text, private=private)

@@ -15,6 +15,7 @@ from tuner.server.rules import batch_defaults
 _STALL_RATIO = 4  # ITL p99 over p50
 _STALL_MS = 100  # a shorter pause goes unnoticed by a reader
 _LONG_PROMPT_TOKENS = 512
+_CHARS_PER_TOKEN = 4
 _FLAT_RETURN = 0.15  # saturated: added load brings under this share of its due in throughput
 _KEPT_UP = 0.85  # of an arrival rate; a finite sample of arrivals falls short of it by chance
 _HEADROOM = 0.8  # of its greatest rate, at which a replica's queue stays short
@@ -156,7 +157,8 @@ def _stalls(levels: Sequence[LevelSummary], flags: Flags) -> Iterator[Finding]:
 def _prefix_misses(levels: Sequence[LevelSummary], flags: Flags, experiment: Experiment) -> Iterator[Finding]:
     workload, summary = experiment.config.workload, levels[-1]
     prompt_tokens, hits = summary.mean_prompt_tokens or 0, _engine(summary).prefix_cache_hit_rate
-    shared = min(1, workload.shared_prefix_tokens / prompt_tokens) if prompt_tokens else 0
+    prefix_tokens = workload.shared_prefix_tokens or len(workload.system_prompt or "") / _CHARS_PER_TOKEN
+    shared = min(1, prefix_tokens / prompt_tokens) if prompt_tokens else 0
     title = "The prefix cache misses"
     if flags.get("enable-prefix-caching") is False:
         if shared >= 0.1:
@@ -165,7 +167,8 @@ def _prefix_misses(levels: Sequence[LevelSummary], flags: Flags, experiment: Exp
     elif hits is not None and shared >= 0.1 and hits < shared / 2:
         yield Finding(
             title,
-            f"At {summary.level}, {percent(hits)} of prompt tokens were cached, though {percent(shared)} are shared.",
+            f"At {summary.level}, {percent(hits)} of prompt tokens were cached, "
+            f"though {percent(shared)} are shared.",
             "The prefix is evicted, or is shorter than a cache block. Give the KV cache more room, or try a "
             "smaller block-size.",
         )
@@ -220,17 +223,18 @@ def _floor(lightest: LevelSummary) -> Iterator[Finding]:
         yield Finding(
             "Sequential calls set the floor",
             f"{even}, since its calls wait for one another: {listed(calls)}.",
-            "No batch flag will help. Merge calls, run them side by side, or shorten the longest one's output.",
+            "No batch flag will help. Merge calls, run them side by side, or shorten their output.",
         )
     if reasoning >= 0.3:
         yield Finding(
             "Reasoning tokens set the floor",
             f"{even}, and {percent(reasoning)} of its output is reasoning, at {duration(tpot_ms)} a token.",
-            "No batch flag will help. Lower the reasoning effort, or turn thinking off where it is not needed.",
+            "No batch flag will help. Lower the reasoning effort, or turn thinking off where you can.",
         )
     elif len(lightest.calls) <= 1 and (lightest.ttft_ms.get("p50") or latency_ms) < latency_ms * 0.2:
         yield Finding(
             "The length of the reply sets the floor",
-            f"{even}, mostly to write {number(lightest.mean_output_tokens)} tokens at {duration(tpot_ms)} each.",
+            f"{even}, mostly to write {number(lightest.mean_output_tokens)} tokens "
+            f"at {duration(tpot_ms)} each.",
             "No batch flag will help. Shorter replies, lighter weights or speculative decoding can.",
         )

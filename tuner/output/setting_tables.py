@@ -63,7 +63,7 @@ def experiment_table(experiment: Experiment) -> Table:
 
 
 # The loads have a row of their own. The rest may hold a user's text or paths, and a report is passed around.
-_LEFT_OUT = ("concurrency", "rate", "speedup", "file", "extra_body")
+_LEFT_OUT = ("concurrency", "rate", "speedup", "file", "system_prompt", "request_fields")
 
 
 def _settings(value: Any) -> str:

@@ -70,7 +70,7 @@ def listed(items: Sequence[str]) -> str:
 
 
 def sentence(text: str) -> str:
-    """The text with a capital and a full stop. A first word such as `vLLM` or `max-num-seqs` keeps its case."""
+    """The text with a capital and a full stop. A first word like `vLLM` or a flag keeps its case."""
     text = text.strip()
     first = text.partition(" ")[0].rstrip(":,")
     if first.isalpha() and first.islower():

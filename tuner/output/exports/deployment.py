@@ -18,12 +18,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 PORT = 8000  # vLLM's default
 
-# Inherited variables that describe the machine of the run, or that the tuner sets for its own launches.
-_LOCAL_VARIABLE = re.compile(
-    r".*(_VISIBLE_DEVICES|_HOME|_ROOT|_DIR|_PATH|_CACHE|_IP|_PORT|_IFNAME|_OFFLINE|_PROXY)"
-    r"|VLLM_NO_USAGE_STATS|(VLLM_)?DO_NOT_TRACK|VLLM_SERVER_DEV_MODE",
-    re.I,
-)
+# Inherited variables that the tuner overrides for its own launches, or that describe the run's machine.
+_LOCAL_VARIABLE = re.compile(r"VLLM_(NO_USAGE_STATS|DO_NOT_TRACK|USAGE_SOURCE)|.*_(VERSION|IFNAME)")
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,13 @@ while True:
         break
     except OSError as error:
         server = os.environ.get("SERVER_PID")
-        gone = server and not os.path.exists("/proc/" + server)
+        gone = server and int(server) != os.getppid()
         if gone or 400 <= getattr(error, "code", 0) < 500 or time.monotonic() > deadline:
             sys.exit("The prefix cache was not warmed: " + str(error))
         time.sleep(0.2)
 print("The prefix cache is warm.", file=sys.stderr)
 """
+_SHAPING = ("tools", "documents", "reasoning_effort", "chat_template_kwargs", "cache_salt")  # of the prefix
 _PIECE = 60_000  # Linux refuses a single argument over 128 KiB
 
 
@@ -33,7 +34,10 @@ def request(deployment: Deployment) -> dict[str, Any]:
     messages = [dict(message) for message in deployment.warmup]
     if messages[-1].get("role") != "user":
         messages.append({"role": "user", "content": "Hello"})
-    return {"messages": messages, "max_tokens": 1}
+    fields = deployment.experiment.config.workload.body_fields
+    return {"messages": messages, "max_tokens": 1} | {
+        name: fields[name] for name in _SHAPING if name in fields
+    }
 
 
 def command(deployment: Deployment, url: str, wait_s: int) -> list[str]:
