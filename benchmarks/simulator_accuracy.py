@@ -2,7 +2,7 @@
 
 Usage: python -m benchmarks.simulator_accuracy [--rows]
 
-Each L40S row is predicted with constants fitted to the other settings alone. No H100 or A100 row is in any fit.
+Each L40S row is predicted with constants fitted to the other settings alone. No fit sees another GPU.
 """
 
 import sys
@@ -54,7 +54,8 @@ def report(title, by_run, judged):
             if judged and name in TARGETS:
                 middle, worst = TARGETS[name]
                 holds = median(sizes) <= middle and (worst is None or max(sizes) <= worst)
-                line += f"   target {middle:.0%}{f' / {worst:.0%}' if worst else ''}: {'met' if holds else 'MISSED'}"
+                target = " / ".join(f"{limit:.0%}" for limit in (middle, worst) if limit)
+                line += f"   target {target}: {'met' if holds else 'MISSED'}"
                 met &= holds
             print(line)
     if "--rows" in sys.argv:

@@ -71,9 +71,8 @@ def main():
     for (name, case), result in zip(cases.items(), real, strict=True):
         theirs, ours = result["request_steps_per_s"], median(simulated_rate(*case) for _ in range(REPEATS))
         holds = ours / theirs >= TARGET
-        print(
-            f"{name:28}{theirs:10,.0f}{ours:12,.0f}{ours / theirs:7.0f}x   target {TARGET}x: {'met' if holds else 'MISSED'}"
-        )
+        verdict = f"target {TARGET}x: {'met' if holds else 'MISSED'}"
+        print(f"{name:28}{theirs:10,.0f}{ours:12,.0f}{ours / theirs:7.0f}x   {verdict}")
         met &= holds
     return met
 

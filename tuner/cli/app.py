@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tuner import __version__
-from tuner.cli import bench, doctor, export, init, report, reproduce, run, status
+from tuner.cli import bench, doctor, export, init, plan, report, reproduce, run, status
 from tuner.cli.options import err
 from tuner.errors import TunerError
 
@@ -25,6 +25,7 @@ app = typer.Typer(
 for command in (
     init.init,
     doctor.doctor,
+    plan.plan,
     bench.bench,
     run.run,
     run.resume,

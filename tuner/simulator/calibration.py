@@ -5,6 +5,7 @@ from functools import cache
 from tuner.config.model import Config
 from tuner.errors import InputError
 from tuner.simulator.cost import Constants
+from tuner.simulator.refit import usable
 
 
 def constants_for(config: Config) -> Constants:
@@ -15,7 +16,7 @@ def constants_for(config: Config) -> Constants:
 def _refitted(place: str) -> Constants:
     # Imported here: the store is slow to import, and the predictor imports this module.
     from tuner.experiment.store import read_experiment, read_workload
-    from tuner.simulator.predictor import Predictor, usable
+    from tuner.simulator.predictor import Predictor
 
     try:
         experiment = read_experiment(place)

@@ -14,7 +14,7 @@ from tuner.config.flags import Flags, show
 from tuner.config.model import Config
 from tuner.host.models import values_of
 from tuner.server.rules import gpus_needed
-from tuner.server.seam import Environment, LaunchError
+from tuner.server.seam import Environment, Failure, LaunchError
 from tuner.simulator.calibration import constants_for
 from tuner.simulator.cost import Constants
 from tuner.simulator.errors import Unsupported
@@ -27,7 +27,7 @@ _SHUTDOWN_S = 5
 
 
 class SimulatedLauncher:
-    """Raises InputError at once for a GPU, model or flag in the config that it cannot model."""
+    """Raises InputError at once if it cannot model the GPU, or the baseline's model or flags."""
 
     simulated = True
 
@@ -37,9 +37,6 @@ class SimulatedLauncher:
         self._spent_s = 0.0
         self._server: SimulatedServer | None = None
         self._settings(config.baseline_flags)
-        for name in config.search or {}:
-            for value in values_of(config, name):
-                self._settings(config.launch_flags({name: value}))
         self._constants = constants or constants_for(config)
 
     def environment(self) -> Environment:
@@ -59,11 +56,15 @@ class SimulatedLauncher:
 
     @contextmanager
     def launch(self, flags: Flags, log: Path, seed: int) -> Iterator[SimulatedServer]:
-        settings = self._settings(flags)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            settings = self._settings(flags)
+        except Unsupported as error:
+            log.write_text(f"Not simulated: {error}\n", errors="replace")
+            raise LaunchError(Failure(cause="not_simulated", blame="flags", evidence=str(error))) from None
         memory = budget_memory(settings)
         noise = random.Random(f"{self._config.seed} {seed} {json.dumps(flags, sort_keys=True)}")
         slowdown = math.exp(noise.gauss(0, self._config.server.noise))
-        log.parent.mkdir(parents=True, exist_ok=True)
         log.write_text("".join(f"{line}\n" for line in self._log(flags, memory)), errors="replace")
         self._spent_s += startup_s(settings, memory)
         if memory.failure:

@@ -1,16 +1,12 @@
 """Noise-free predictions for many candidates: what the search ranks by, and what `tuner plan` shows."""
 
 import copy
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
-from tuner.bench.figures import pool, summarise
+from tuner.bench.figures import summarise
 from tuner.bench.summary import LevelSummary
-from tuner.config.flags import Flags, show
-from tuner.config.metrics import Metric
+from tuner.config.flags import Flags
 from tuner.config.model import Config
 from tuner.config.workload import Level
 from tuner.experiment.records import Measurement
@@ -18,37 +14,18 @@ from tuner.server.seam import Environment
 from tuner.simulator.calibration import constants_for
 from tuner.simulator.cost import Constants
 from tuner.simulator.errors import Unsupported
-from tuner.simulator.fitting import Vector, fit, slopes
 from tuner.simulator.forecast import Forecast, kind_of
 from tuner.simulator.memory import Fit, Memory, budget_memory
+from tuner.simulator.refit import refit
 from tuner.simulator.server import Machine, SimulatedServer, check_window, startup_s
-from tuner.simulator.settings import KNOWN_FLAGS, Settings, foreign
+from tuner.simulator.settings import KNOWN_FLAGS, Precision, Settings, foreign
 from tuner.workload.plan import LevelPlan
 from tuner.workload.source import Workload
 
-__all__ = ["Predictor", "Unsupported", "usable"]
+__all__ = ["Predictor", "Unsupported"]
 
 _STEADY_REQUESTS = 128  # enough for a closed loop that has warmed up
 _MOST_REQUESTS = 1000
-_REFIT_LAUNCHES = 6
-# What a refit matches, with the error that each is allowed; and what it may move, with how far.
-_REFIT_FIGURES = {
-    Metric("latency", "mean"): 0.02,
-    Metric("tpot", "mean"): 0.02,
-    Metric("itl", "p50"): 0.02,
-    Metric("ttft", "mean"): 0.08,
-}
-_REFIT_DOUBTS = {
-    None: {"weight_bandwidth": 0.3, "matmul_flops": 0.3},
-    "fp8": {"fp8_bandwidth": 0.3, "fp8_flops": 0.3},
-    "int4": {"int4_bandwidth": 0.3, "int4_flops": 0.3},
-}
-_REFIT_ALWAYS = {"kv_bandwidth": 0.3, "attention_flops": 0.3, "request_ms": 1.0}
-
-
-def usable(measurement: Measurement) -> bool:
-    """Whether a launch says anything about the GPU's speed."""
-    return measurement.state == "complete" and bool(measurement.levels) and not measurement.client_limited
 
 
 class Predictor:
@@ -62,7 +39,8 @@ class Predictor:
             raise Unsupported("no GPU was found to simulate. Name one under server.gpu.")
         self._config, self._workload = config, workload
         self._machine = Machine(config, gpu, environment.vllm_version)
-        check_window(self._machine.settings(config.baseline_flags).shape, workload.longest_context)
+        self._baseline = self._machine.settings(config.baseline_flags)
+        check_window(self._baseline.shape, workload.longest_context)
         self.constants = constants or constants_for(config)
         self._plans: dict[Level, tuple[LevelPlan, float]] = {}
         self._forecasts: dict[object, list[Forecast]] = defaultdict(list)
@@ -75,6 +53,11 @@ class Predictor:
         launch = self._launch(flags)
         return "edge" if launch is None or foreign(flags, launch[0].shape) else launch[1].fit
 
+    def precision(self, flags: Flags) -> Precision | None:
+        """None where the checkpoint, or a flag that changes speed or memory, is not modelled."""
+        launch = self._launch(flags)
+        return None if launch is None or foreign(flags, launch[0].shape) else launch[0].precision
+
     def memory(self, flags: Flags) -> Memory | None:
         """None for a checkpoint that cannot be simulated."""
         launch = self._launch(flags)
@@ -86,60 +69,28 @@ class Predictor:
 
     def levels(self, flags: Flags) -> list[LevelSummary] | None:
         """None where the launch is not expected to start. The summaries are shared: do not change them."""
-        forecasts = self._forecast_all(flags, self._config.workload.levels)
-        return None if forecasts is None else [forecast.summary for forecast in forecasts]
+        return [forecast.summary for forecast in self._forecast(flags, self._config.workload.levels)] or None
+
+    def level(self, flags: Flags, level: Level) -> LevelSummary | None:
+        """The same at any one load."""
+        return next((forecast.summary for forecast in self._forecast(flags, [level])), None)
 
     def duration_s(self, flags: Flags) -> float:
         """GPU time for one launch and its benchmark."""
-        launch = self._launch(flags) or self._launch(self._config.baseline_flags)
-        assert launch is not None
-        forecasts = self._forecast_all(flags, self._config.workload.levels) or []
+        launch = self._launch(flags) or (self._baseline, budget_memory(self._baseline))
+        forecasts = self._forecast(flags, self._config.workload.levels)
         return startup_s(*launch) + sum(forecast.elapsed_s for forecast in forecasts)
+
+    def server(self, flags: Flags) -> SimulatedServer | None:
+        """A noise-free server to play other plans on."""
+        launch = self._launch(flags)
+        return SimulatedServer(*launch, self.constants) if launch and not launch[1].failure else None
 
     def calibrated(self, measurements: Sequence[Measurement]) -> "Predictor":
         """A predictor whose constants are refitted to these launches of the same workload."""
-        measured = self._worth_fitting(measurements)
-        doubts = dict(_REFIT_ALWAYS)
-        for flags, _ in measured:
-            stored = self._machine.settings(flags).precision.quantization
-            doubts |= _REFIT_DOUBTS.get(stored, _REFIT_DOUBTS["fp8"] | _REFIT_DOUBTS["int4"])
+        return self.with_constants(refit(self, measurements))
 
-        def misses(constants: Constants) -> Vector:
-            predictor = self._with(constants)
-            return np.array([miss for flags, seen in measured for miss in predictor._misses(flags, seen)])
-
-        if not measured:
-            return self
-        return self._with(fit(misses, self.constants, doubts, slopes(misses, self.constants, list(doubts))))
-
-    def _worth_fitting(self, measurements: Sequence[Measurement]) -> list[tuple[Flags, list[LevelSummary]]]:
-        """A few distinct launches that are fully modelled, each precision among them, with repeats pooled."""
-        repeats: dict[str, list[Measurement]] = defaultdict(list)
-        for launch in filter(usable, measurements):
-            known = self._launch(launch.flags)
-            if known and not known[1].failure and not foreign(launch.flags, known[0].shape):
-                repeats[show(dict(sorted(launch.flags.items())))].append(launch)
-        seen: dict[object, int] = defaultdict(int)
-        ranked = []
-        for launches in sorted(repeats.values(), key=len, reverse=True):
-            precision = self._machine.settings(launches[0].flags).precision
-            seen[precision] += 1
-            levels = [pool(same) for same in zip(*(launch.levels for launch in launches), strict=False)]
-            ranked.append((seen[precision], launches[0].flags, levels))
-        return [(flags, levels) for _, flags, levels in sorted(ranked, key=lambda own: own[0])][
-            :_REFIT_LAUNCHES
-        ]
-
-    def _misses(self, flags: Flags, measured: list[LevelSummary]) -> list[float]:
-        forecasts = self._forecast_all(flags, [summary.level for summary in measured]) or []
-        pairs = (
-            (forecast.summary.value(metric), summary.value(metric), allowed)
-            for forecast, summary in zip(forecasts, measured, strict=True)
-            for metric, allowed in _REFIT_FIGURES.items()
-        )
-        return [math.log(ours / real) / allowed if ours and real else 0 for ours, real, allowed in pairs]
-
-    def _with(self, constants: Constants) -> "Predictor":
+    def with_constants(self, constants: Constants) -> "Predictor":
         if constants == self.constants:
             return self
         other = copy.copy(self)
@@ -154,10 +105,10 @@ class Predictor:
             return None
         return settings, budget_memory(settings)
 
-    def _forecast_all(self, flags: Flags, levels: Sequence[Level]) -> list[Forecast] | None:
+    def _forecast(self, flags: Flags, levels: Sequence[Level]) -> list[Forecast]:
         launch = self._launch(flags)
         if launch is None or launch[1].failure:
-            return None
+            return []
         settings, memory = launch
         kind, forecasts = kind_of(settings, memory, self._workload.longest_context), []
         for level in levels:
