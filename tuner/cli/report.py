@@ -30,5 +30,5 @@ def report(
     text = render(read_experiment(place, study), format)
     if out is None and format == "html":
         out = Path(place, REPORT_NAME) if Path(place).is_dir() else Path(REPORT_NAME)
-    if deliver(text, out):
+    if deliver(text, out, place):
         err.print(f"Wrote {out}")

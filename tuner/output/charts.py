@@ -16,9 +16,10 @@ from tuner.config.workload import Level
 from tuner.experiment.records import Experiment, Measurement, Trial
 from tuner.output import trial_tables, verdict
 from tuner.output.level_tables import Sides
+from tuner.output.text import capitalised
 
 # Told apart by lightness and by shape too, for colour-blind readers and for print.
-_BASELINE, _CHOSEN, _OTHER, _BROKEN = "#6b7280", "#0b63ce", "#8db8ec", "#c2410c"
+_BASELINE, _CHOSEN, _OTHER, _STOPPED, _BROKEN = "#6b7280", "#0b63ce", "#8db8ec", "#b9bfc9", "#c2410c"
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "report",
@@ -34,6 +35,7 @@ _STYLE = {
     "xtick.labelcolor": "#4b5563",
     "ytick.labelcolor": "#4b5563",
     "xtick.major.size": 0,
+    "xtick.major.pad": 6,
     "ytick.major.size": 0,
     "lines.linewidth": 1.8,
     "lines.markersize": 5,
@@ -104,22 +106,27 @@ def search_charts(experiment: Experiment) -> Charts:
     )
     kinds = {
         Key("●", _OTHER, "candidate"): "o",
+        Key("▲", _STOPPED, "stopped early (estimated)"): "^",
         Key("✕", _BROKEN, "cannot win"): "x",
         Key("■", _BASELINE, "baseline"): "s",
         Key("◆", _CHOSEN, f"trial {chosen}, the {verdict.challenger(experiment)}"): "D",
     }
-    candidate, ruled_out, first, best = kinds
+    candidate, stopped, ruled_out, first, best = kinds
 
     def kind(launch: Measurement) -> Key:
         if not isinstance(launch, Trial):
             return first
-        return best if launch.number == chosen else candidate if launch.eligible else ruled_out
+        if launch.number == chosen:
+            return best
+        if launch.state == "stopped" and not launch.violations:
+            return stopped
+        return candidate if launch.eligible else ruled_out
 
     minutes = list(accumulate(launch.duration_s / 60 for launch in launches))
     scored = [
         (launch, minute, trial_tables.plain_score(launch.score, objective))
         for launch, minute in zip(launches, minutes, strict=True)
-        if launch.state == "complete" and launch.score
+        if launch.state in ("complete", "stopped") and launch.score
     ]
 
     def scatter(axes: Axes, points: Sequence[tuple[Measurement, float | None, float | None]]) -> None:
@@ -144,7 +151,8 @@ def search_charts(experiment: Experiment) -> Charts:
     def trade(axes: Axes) -> None:
         _, p95, throughput = trial_tables.TRADED
         overall = trial_tables.overall
-        scatter(axes, [(at, overall(at.levels, throughput), overall(at.levels, p95)) for at, *_ in scored])
+        whole = [launch for launch, *_ in scored if launch.state == "complete"]
+        scatter(axes, [(at, overall(at.levels, throughput), overall(at.levels, p95)) for at in whole])
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(FuncFormatter(_plain_tick))
         axes.set_xlabel("output tokens a second")
@@ -152,9 +160,8 @@ def search_charts(experiment: Experiment) -> Charts:
 
     if len(scored) < 2:
         return Charts([], [])
-    name = verdict.subject(objective)
     charts = [
-        _chart(f"{name[0].upper()}{name[1:]} of each launch, and the best so far", progress),
+        _chart(f"{capitalised(verdict.subject(objective))} of each launch, and the best so far", progress),
         _chart("Latency p95 against throughput", trade),
     ]
     return Charts(charts, [key for key in kinds if any(kind(launch) == key for launch, *_ in scored)])

@@ -52,13 +52,14 @@ class Contents:
     highlights: list[level_tables.Highlight]
     cautions: list[Cell]
     regressions: list[Regression]
+    losses: str
     flags: Table
     command: str | None
     sections: list[Section]
 
 
 def contents(experiment: Experiment, *, with_charts: bool) -> Contents:
-    config, manifest, outcome = experiment.config, experiment.manifest, experiment.outcome
+    config, manifest = experiment.config, experiment.manifest
     sides, environment = trial_tables.sides(experiment), manifest.environment
     try:
         command = launch_command(choose(experiment))
@@ -70,10 +71,8 @@ def contents(experiment: Experiment, *, with_charts: bool) -> Contents:
         f"vLLM {environment.vllm_version}",
         f"{manifest.created_at:%Y-%m-%d}",
     ]
-    summary = [
-        verdict.gain_sentence(experiment),
-        outcome.reason if outcome else f"The run is {experiment.state}.",
-    ]
+    changed = verdict.recommends_change(experiment)
+    losses = level_tables.lesser_losses(sides, level_tables.columns(config.objective)) if changed else []
     sections: dict[str, list[Block]] = {
         "Before and after" if len(sides) == 2 else "Figures": _levels(experiment, sides),
         "Diagnosis": _diagnosis(experiment),
@@ -89,10 +88,11 @@ def contents(experiment: Experiment, *, with_charts: bool) -> Contents:
         setting=" · ".join(filter(None, setting)),
         simulated=verdict.SIMULATED if manifest.simulated else None,
         headline=Cell(*verdict.headline(experiment)),
-        summary=[sentence(line) for line in summary if line],
-        highlights=level_tables.highlights(sides, changed=verdict.recommends_change(experiment)),
+        summary=verdict.summary(experiment),
+        highlights=level_tables.highlights(sides, changed=changed),
         cautions=[Cell(*caution) for caution in verdict.cautions(experiment)],
         regressions=verdict.winner_regressions(experiment),
+        losses=listed(losses),
         flags=trial_tables.flags_table(experiment),
         command=command,
         sections=[

@@ -6,19 +6,23 @@ from pathlib import Path
 
 from tuner.errors import InputError
 from tuner.experiment.files import write_atomic
+from tuner.experiment.folder import Folder
 from tuner.experiment.records import Experiment
 from tuner.output.export import export
 from tuner.output.exports.deployment import Messages, choose
 from tuner.output.text import one_line
 
 
-def deliver(text: str, out: Path | None, *, private: bool = False) -> bool:
+def deliver(text: str, out: Path | None, place: str, *, private: bool = False) -> bool:
     """Writes UTF-8, whatever the locale. Returns whether it went to a file; `-` is stdout."""
     if out is None or str(out) == "-":
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
         sys.stdout.write(text)
         return False
+    folder = Folder(Path(place).resolve())
+    if out.resolve() in (folder.study, folder.config, folder.sample, folder.path / "manifest.json"):
+        raise InputError(f"{out} is part of the experiment's record. Name another file with --out.")
     try:
         write_atomic(out, text, private=private)
     except OSError as error:
@@ -37,7 +41,7 @@ def export_to(
         warmup = ()
         remarks.append(f"Warning: the export has no warm-up step, since the workload cannot be read: {error}")
     text = export(experiment, format, trial, warmup)
-    if deliver(text, out, private=bool(warmup) and format != "vllm-config"):
+    if deliver(text, out, place, private=bool(warmup) and format != "vllm-config"):
         remarks.append(f"Wrote {out}")
         if out and format == "vllm-config" and out.suffix not in (".yaml", ".yml"):
             remarks.append("Warning: vLLM reads a config file only if its name ends in .yaml or .yml.")

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from tuner.bench.scoring import excess, levels_of
 from tuner.bench.summary import EngineFigures, Figures, LevelSummary
-from tuner.config.metrics import Constraint, Metric
-from tuner.output.regressions import MUCH_WORSE, badness
+from tuner.config.metrics import RATES, TIMINGS, Constraint, Metric
+from tuner.output.regressions import MUCH_WORSE, NOTABLE, badness
 from tuner.output.table import Cell, Table
-from tuner.output.text import MISSING, duration, figure, label, number, percent
+from tuner.output.text import MISSING, capitalised, duration, figure, label, number, percent
 
 Sides = Sequence[tuple[str, Sequence[LevelSummary]]]
 """Launches to set side by side, each with its name."""
@@ -28,7 +28,6 @@ _HEADINGS = {
     "requests_per_s": "req/s",
     "error_rate": "errors",
 }
-_NOTABLE = 1.05  # a smaller change gets no colour, since launches differ by a few percent anyway
 
 
 def heading(metric: Metric) -> str:
@@ -38,7 +37,9 @@ def heading(metric: Metric) -> str:
 def columns(objective: Sequence[Metric] = (), tier: str | None = None) -> list[Metric]:
     """The usual figures, and any other that the objective names."""
     named = [replace(metric, level=None, tier=None) for metric in objective if metric.tier == tier]
-    return [replace(metric, tier=tier) for metric in dict.fromkeys([*_COLUMNS, *named])]
+    order = (*TIMINGS, *RATES, "error_rate").index
+    metrics = sorted({*_COLUMNS, *named}, key=lambda metric: (order(metric.name), metric.statistic or ""))
+    return [replace(metric, tier=tier) for metric in metrics]
 
 
 def change(metric: Metric, before: float | None, after: float | None) -> Cell:
@@ -54,9 +55,9 @@ def change(metric: Metric, before: float | None, after: float | None) -> Cell:
     else:
         share = after / before - 1
         text = f"{after / before:,.1f}x" if share >= 1 else f"{share:+.0%}" if abs(share) >= 0.005 else "0%"
-    if ratio > _NOTABLE:
+    if ratio > NOTABLE:
         return Cell(text, "bad" if ratio > MUCH_WORSE else "warn")
-    return Cell(text, "good" if ratio < 1 / _NOTABLE else "quiet")
+    return Cell(text, "good" if ratio < 1 / NOTABLE else "quiet")
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,26 @@ def highlights(sides: Sides, *, changed: bool) -> list[Highlight]:
     found = []
     for metric in (*_COLUMNS[:2], Metric("ttft", "p95"), Metric("output_tokens_per_s")):
         value, name = shown.value(metric), heading(metric)
-        highlight = Highlight(name[0].upper() + name[1:], str(shown.level), figure(metric, value))
+        highlight = Highlight(capitalised(name), str(shown.level), figure(metric, value))
         for before in (at.value(metric) for at in earlier):
             highlight = replace(
                 highlight, before=figure(metric, before), change=change(metric, before, value)
             )
         found.append(highlight)
     return found
+
+
+def lesser_losses(sides: Sides, metrics: Sequence[Metric]) -> list[str]:
+    """Each figure that got worse, though by too little for a warning, at the level where it did most."""
+    pairs = [(group[0][1], group[1][1]) for group in by_level(sides) if len(group) == 2]
+    losses = []
+    for metric in metrics if pairs else ():
+        ratios = [badness(metric, old.value(metric), new.value(metric)) or 1 for old, new in pairs]
+        if NOTABLE < max(ratios) <= MUCH_WORSE:
+            old, new = pairs[ratios.index(max(ratios))]
+            extent = change(metric, old.value(metric), new.value(metric)).text
+            losses.append(f"{label(metric)} {extent} at {old.level}")
+    return losses
 
 
 def by_level(sides: Sides) -> Iterator[list[tuple[str, LevelSummary]]]:

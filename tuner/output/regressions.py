@@ -10,6 +10,7 @@ from tuner.config.workload import Level
 from tuner.output.text import figure, label, listed
 
 MUCH_WORSE = 1.5
+NOTABLE = 1.05  # launches of the same flags differ by a few percent anyway
 
 
 def badness(metric: Metric, before: float | None, after: float | None) -> float | None:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from tuner.errors import InputError, suggest
 from tuner.experiment.files import write_atomic
@@ -16,6 +16,10 @@ from tuner.output.spreadsheet import as_csv
 from tuner.output.text import one_line
 
 REPORT_NAME = "report.html"
+
+_CODE = re.compile(r"`(tuner [\w -]+|[\w.]+ <= \w+)`")
+_MARKUP = re.compile(r"[\\`*\[\]|&~$#]|<(?!= )|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+_LIST_MARK = re.compile(r"^(\d*)([-+=>]|(?<=\d)[.)](?= |$))")
 
 
 def write_report(experiment: Experiment, folder: Path) -> Path:
@@ -62,13 +66,17 @@ def _templates() -> Environment:
 
 
 def _prose(text: object) -> Markup:
-    """Escaped text, with what stands in backticks set as code."""
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(one_line(str(text)))))
+    """Escaped text, with our own commands and constraints set as code."""
+    parts = _CODE.split(one_line(str(text)))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if odd % 2 else part for odd, part in enumerate(parts)
+    )
 
 
 def _markdown_text(text: object) -> str:
     """Text that no Markdown reader takes for markup, a link or the end of a table's cell."""
-    escaped = re.sub(
-        r"[\\`*\[\]<>|&~$#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", one_line(str(text)).strip()
+    parts = _CODE.split(one_line(str(text)).strip())
+    escaped = "".join(
+        f"`{part}`" if odd % 2 else _MARKUP.sub(r"\\\g<0>", part) for odd, part in enumerate(parts)
     )
-    return re.sub(r"^(\d*)([-+=]|(?<=\d)[.)](?= |$))", r"\1\\\2", escaped)
+    return _LIST_MARK.sub(r"\1\\\2", escaped)

@@ -29,13 +29,13 @@ def print_result(experiment: Experiment, console: Console) -> None:
     sides, objective = trial_tables.sides(experiment), experiment.config.objective
     metrics = level_tables.columns(objective)
     if len(sides) == 2:
-        _print_table(level_tables.change_table(sides, metrics), console)
+        print_table(level_tables.change_table(sides, metrics), console)
     elif sides:
-        _print_table(level_tables.levels_table(sides[0][1], metrics, sides[0][0].capitalize()), console)
+        print_table(level_tables.levels_table(sides[0][1], metrics, sides[0][0].capitalize()), console)
     for table in level_tables.tier_tables(sides, objective):
-        _print_table(table, console)
-    _print_table(trial_tables.trade_offs_table(experiment, _TRADE_OFFS), console)
-    _print_table(trial_tables.flags_table(experiment), console)
+        print_table(table, console)
+    print_table(trial_tables.trade_offs_table(experiment, _TRADE_OFFS), console)
+    print_table(trial_tables.flags_table(experiment), console)
     _print_answer(experiment, console)
 
 
@@ -43,7 +43,7 @@ def print_status(experiment: Experiment, console: Console) -> None:
     """A run at any moment: its state, its trials and the best so far."""
     _print_title(experiment, console)
     done = sum(trial.state not in ("running", "interrupted") for trial in experiment.trials)
-    _say(
+    say(
         console,
         f"State: {experiment.state}. {done} of at most {count(experiment.config.budget.trials, 'trial')} "
         f"done, in {format_seconds(experiment.gpu_time_s)} of GPU time.",
@@ -52,34 +52,34 @@ def print_status(experiment: Experiment, console: Console) -> None:
     table = trial_tables.trials_table(experiment, recent, detail=False)
     if len(recent) < len(experiment.trials):
         table.title = f"The last {len(recent)} trials (the report lists all {len(experiment.trials)})"
-    _print_table(table, console)
+    print_table(table, console)
     for note in experiment.search_notes:
-        _say(console, sentence(note), "dim")
+        say(console, sentence(note), "dim")
     _print_answer(experiment, console)
 
 
 def print_levels(levels: Sequence[LevelSummary], console: Console, simulated: bool = False) -> None:
     """One launch's figures, with its tiers, calls, errors and warnings."""
     if simulated:
-        _say(console, verdict.SIMULATED, "magenta")
+        say(console, verdict.SIMULATED, "magenta")
     sides = [("", levels)]
     for table in (
         level_tables.levels_table(levels, level_tables.columns()),
         *level_tables.tier_tables(sides),
         level_tables.calls_table(sides),
     ):
-        _print_table(table, console)
+        print_table(table, console)
     for summary in levels:
         if summary.errors:
             kinds = ", ".join(f"{kind}: {amount}" for kind, amount in summary.errors.items())
             failed = f"{summary.sent - summary.succeeded} of {count(summary.sent, 'request')} failed"
-            _say(
+            say(
                 console,
                 f"{summary.level}: {failed} ({kinds}). {' | '.join(summary.error_messages)}",
                 "yellow",
             )
         for warning in summary.warnings:
-            _say(console, f"{summary.level}: {warning}", "yellow")
+            say(console, f"{summary.level}: {warning}", "yellow")
 
 
 def print_change(
@@ -91,57 +91,57 @@ def print_change(
     """Two sets of levels and the change. The caller says whether they are simulated."""
     sides = list(zip(headings, (before, after), strict=True))
     for table in (level_tables.change_table(sides, level_tables.columns()), *level_tables.tier_tables(sides)):
-        _print_table(table, console)
+        print_table(table, console)
 
 
 def _print_title(experiment: Experiment, console: Console) -> None:
     config, environment = experiment.config, experiment.manifest.environment
     place = f" on {environment.gpu}" if environment.gpu else ""
-    _say(console, f"{config.name}: {config.model}{place}, vLLM {environment.vllm_version}", "bold")
+    say(console, f"{config.name}: {config.model}{place}, vLLM {environment.vllm_version}", "bold")
     if experiment.manifest.simulated:
-        _say(console, verdict.SIMULATED, "magenta")
+        say(console, verdict.SIMULATED, "magenta")
 
 
 def _print_answer(experiment: Experiment, console: Console) -> None:
     outcome = experiment.outcome
     headline, tone = verdict.headline(experiment)
     console.print()
-    _say(
+    say(
         console, headline + (" (simulated)" if experiment.manifest.simulated else ""), f"bold {_STYLES[tone]}"
     )
-    for line in (verdict.gain_sentence(experiment), outcome.reason if outcome else None):
-        if line:
-            _say(console, sentence(line))
+    for line in verdict.summary(experiment):
+        say(console, line)
     for caution, tone in verdict.cautions(experiment):
-        _say(console, caution, _STYLES[tone])
+        say(console, caution, _STYLES[tone])
     if outcome and outcome.winner is None and outcome.trial is not None:
         flags = changes(experiment.config.baseline_flags, experiment.trial(outcome.trial).flags)
-        _say(console, f"Trial {outcome.trial} sets {show(flags)}")
+        say(console, f"Trial {outcome.trial} sets {show(flags)}")
     for regression in verdict.winner_regressions(experiment):
         console.print()
-        _say(console, f"Warning: {regression}", "yellow")
-        _say(console, "To prevent it, add this under `constraints` and run again:", "yellow")
-        _say(console, f"  - {regression.constraint}", "bold")
+        say(console, f"Warning: {regression}", "yellow")
+        say(console, "To prevent it, add this under `constraints` and run again:", "yellow")
+        say(console, f"  - {regression.constraint}", "bold")
     try:
         command = launch_command(choose(experiment))
     except TunerError:
         return  # there is nothing to launch, and the lines above say why
     console.print()
-    _say(console, "Launch command:", "bold")
-    _say(console, command)
+    say(console, "Launch command:", "bold")
+    say(console, command)
 
 
-def _say(console: Console, text: str, style: str = "") -> None:
-    # Left for the terminal to wrap, so that a copied command and a searched log line stay whole.
+def say(console: Console, text: str, style: str = "") -> None:
+    """One line, left for the terminal to wrap, so that a copied command stays whole."""
     console.print(Text(one_line(text).rstrip(), style), soft_wrap=True)
 
 
-def _print_table(table: Table, console: Console) -> None:
+def print_table(table: Table, console: Console) -> None:
+    """Figures are never cut or folded, however narrow the terminal. An empty table prints nothing."""
     if not table:
         return
     console.print()
     if table.title:
-        _say(console, table.title, "bold")
+        say(console, table.title, "bold")
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for index, name in enumerate(table.headings):
         if index in table.figures:
@@ -160,4 +160,7 @@ def _print_table(table: Table, console: Console) -> None:
         drawn.add_row(*(Text(cell.text, _STYLES[cell.tone]) for cell in row.cells))
     console.print(drawn, crop=False)
     if table.note:
-        _say(console, table.note, "dim")
+        say(console, table.note, "dim")
+
+
+_say, _print_table = say, print_table

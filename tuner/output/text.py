@@ -69,10 +69,15 @@ def listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
 
 
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, leaves `TTFT` as it is."""
+    return text[:1].upper() + text[1:]
+
+
 def sentence(text: str) -> str:
     """The text with a capital and a full stop. A first word like `vLLM` or a flag keeps its case."""
     text = text.strip()
     first = text.partition(" ")[0].rstrip(":,")
     if first.isalpha() and first.islower():
-        text = text[0].upper() + text[1:]
+        text = capitalised(text)
     return text if not text or text[-1] in ".!?" else f"{text}."

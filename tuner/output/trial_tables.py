@@ -11,7 +11,7 @@ from tuner.experiment.records import Experiment, Measurement, Trial
 from tuner.output import verdict
 from tuner.output.level_tables import Sides, heading
 from tuner.output.table import Cell, Table
-from tuner.output.text import MISSING, duration, figure, listed, number, percent
+from tuner.output.text import MISSING, capitalised, duration, figure, listed, number, percent
 
 TRADED = (Metric("latency", "p50"), Metric("latency", "p95"), Metric("output_tokens_per_s"))
 
@@ -59,7 +59,10 @@ def flags_table(experiment: Experiment) -> Table:
         if (effect := effects.get(name)) and effect.gain is not None:
             source = "simulated" if experiment.manifest.simulated else effect.source
             words = f"{verdict.gain_words(effect.gain, objective)} ({source})"
-            cells.append(Cell(f"{words} {effect.note}".strip(), "good" if effect.gain >= 0.02 else "quiet"))
+            worthwhile = effect.gain >= experiment.config.confirm.min_gain or effect.note
+            cells.append(
+                Cell("; ".join(filter(None, (words, effect.note))), "good" if worthwhile else "quiet")
+            )
         elif effects:
             cells.append(Cell(effect.note if effect and effect.note else "unknown", "quiet"))
         table.add(*cells)
@@ -139,12 +142,20 @@ def trials_table(experiment: Experiment, trials: Sequence[Trial], *, detail: boo
     config, baseline = experiment.config, experiment.baseline
     name = verdict.subject(config.objective)
     headings = ["trial", name, *(["GPU time"] if detail else []), "result", "changes to the baseline"]
-    note = f"{name[0].upper()}{name[1:]} is {verdict.objective_words(config.objective)}, from one launch."
+    note = f"{capitalised(name)} is {verdict.objective_words(config.objective)}, from one launch."
+    if any(trial.state == "stopped" and trial.score for trial in trials):
+        note += " ~ marks an estimate."
     table = Table("Trials", headings, range(3 if detail else 2), note)
     for launch in [*([baseline] if baseline else []), *trials]:
         trial = launch.number if isinstance(launch, Trial) else None
         result = Cell("winner", "good") if trial is not None and trial == winning_trial(experiment) else None
         result = result or fate(launch)
+        if (
+            not result.tone
+            and trial is not None
+            and any(test.trial == trial for test in experiment.confirmations)
+        ):
+            result = Cell("finalist")
         if detail:
             disturbances = launch.telemetry.disturbances if launch.telemetry else []
             remarks = [*([launch.failure.fix] if launch.failure else []), *launch.notes, *disturbances]
@@ -154,7 +165,8 @@ def trials_table(experiment: Experiment, trials: Sequence[Trial], *, detail: boo
         differences = changes(config.baseline_flags, launch.flags)
         table.add(
             "baseline" if trial is None else str(trial),
-            score_words(launch.score if launch.state == "complete" else None, config.objective),
+            ("~" if launch.state == "stopped" and launch.score else "")
+            + score_words(launch.score, config.objective),
             *([format_seconds(launch.duration_s)] if detail else []),
             result,
             show(differences) if differences else "",

@@ -8,7 +8,7 @@ from tuner.config.flags import Flags, changes
 from tuner.config.metrics import Metric
 from tuner.experiment.records import Experiment, Gain, QualityCheck
 from tuner.output.regressions import Regression, regressions
-from tuner.output.text import count, label, listed, percent, sentence
+from tuner.output.text import capitalised, label, listed, percent, sentence
 
 Tone = Literal["", "good", "bad", "warn", "quiet"]
 
@@ -31,14 +31,17 @@ def improvement(gain: float, objective: Sequence[Metric]) -> float:
     return 1 / max(1 - gain, 1e-9) - 1 if counts_upwards(objective) else gain
 
 
+def _directions(objective: Sequence[Metric]) -> tuple[str, str]:
+    if subject(objective) == "score":
+        return "better", "worse"
+    return ("higher", "lower") if counts_upwards(objective) else ("lower", "higher")
+
+
 def gain_words(gain: float, objective: Sequence[Metric]) -> str:
     """`25% lower` for a latency, `33% higher` for a throughput, `25% better` for a mixture."""
-    if subject(objective) == "score":
-        better, worse = "better", "worse"
-    else:
-        better, worse = ("higher", "lower") if counts_upwards(objective) else ("lower", "higher")
+    better, worse = _directions(objective)
     share = improvement(gain, objective)
-    return f"{percent(abs(share))} {better if share >= 0 else worse}"
+    return "no change" if abs(share) < 0.0005 else f"{percent(abs(share))} {better if share > 0 else worse}"
 
 
 def interval_words(gain: Gain, objective: Sequence[Metric]) -> str | None:
@@ -47,8 +50,8 @@ def interval_words(gain: Gain, objective: Sequence[Metric]) -> str | None:
     if gain.low < 0 <= gain.high:
         return f"{gain_words(gain.low, objective)} to {gain_words(gain.high, objective)}"
     near, far = sorted(abs(improvement(end, objective)) for end in (gain.low, gain.high))
-    direction = gain_words(gain.low, objective).partition(" ")[2]
-    return f"{near:.1%} to {far:.1%} {direction}"
+    better, worse = _directions(objective)
+    return f"{near:.1%} to {far:.1%} {better if gain.low >= 0 else worse}"
 
 
 def objective_words(objective: Sequence[Metric]) -> str:
@@ -85,24 +88,27 @@ def headline(experiment: Experiment) -> tuple[str, Tone]:
     tone: Tone = "good" if outcome.confirmed else "warn"
     gain = outcome.gain
     # A candidate also wins by meeting limits that the baseline breaks, even where it is no faster.
-    if gain is None or gain.estimate <= 0 or (gain.low is not None and gain.low <= 0):
+    if gain is None or gain.estimate < 0.0005 or (gain.low is not None and gain.low <= 0):
         return f"{lead}: new flags meet the constraints", tone
     return f"{lead}: {subject(objective)} {gain_words(gain.estimate, objective)}", tone
 
 
-def gain_sentence(experiment: Experiment) -> str | None:
+def summary(experiment: Experiment) -> list[str]:
+    """The sentences under the headline: why, how sure, and what was scored."""
     outcome, objective = experiment.outcome, experiment.config.objective
-    if outcome is None or outcome.gain is None:
-        return None
-    name = "winner" if side_names(experiment)[1] == "after" else challenger(experiment)
-    change = f"The {name}'s {subject(objective)} is {gain_words(outcome.gain.estimate, objective)}"
-    if (interval := interval_words(outcome.gain, objective)) is None:
-        return f"{change} than the baseline's, with no interval: one launch of each cannot give one."
-    tests = [test for test in experiment.confirmations if test.trial == outcome.trial]
-    source = (
-        f", from {count(len(tests[-1].finalist), 'fresh launch', 'fresh launches')} each" if tests else ""
-    )
-    return f"{change} than the baseline's (95% interval: {interval}{source})."
+    if outcome is None:
+        return [] if experiment.error else [f"The run is {experiment.state}."]
+    lines = [sentence(outcome.reason)] if outcome.reason else []
+    if outcome.gain is None:
+        return lines
+    interval = interval_words(outcome.gain, objective)
+    doubt = f"95% interval: {interval}" if interval else "one launch of each, so no interval"
+    return [
+        *lines,
+        f"{capitalised(subject(objective))} of the {challenger(experiment)} against the baseline: "
+        f"{gain_words(outcome.gain.estimate, objective)} ({doubt}).",
+        *([f"The score is {objective_words(objective)}."] if subject(objective) == "score" else []),
+    ]
 
 
 def challenger(experiment: Experiment) -> str:

@@ -177,5 +177,5 @@ def _trial_warnings(experiment: Experiment, trial: Trial) -> list[str]:
         warnings.append("This trial was stopped early, before it had played the whole workload.")
     if trial.client_limited:
         warnings.append("The load generator lagged during this trial, so its figures are not reliable.")
-    basis = "its gain did not hold when measured again" if repeats else "it was launched only once"
+    basis = "it did not win when measured again" if repeats else "it was launched only once"
     return [*warnings, f"Unconfirmed: {basis}."]
