@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.lab import Lab
 from tests.rigs import install
 from tests.rigs.rig import CpuRig, SleeperRig
 from tests.scripted.control import Scripted
@@ -62,3 +63,9 @@ def cpu_rig(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sleeper_rig(tmp_path_factory):
     return SleeperRig(tmp_path_factory.mktemp("sleeper-rig"))
+
+
+@pytest.fixture
+def lab(tmp_path, scripted, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Lab(tmp_path, scripted)

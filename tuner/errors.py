@@ -25,6 +25,6 @@ class InfeasibleError(TunerError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error: the nearest known word, or the few that there are."""
     choices = list(known)
-    if close := get_close_matches(word.lower(), choices, n=1, cutoff=0.7):
+    if close := get_close_matches(word.lower(), choices, n=1, cutoff=0.65):
         return f' Did you mean "{close[0]}"?'
     return f" Use one of: {', '.join(choices)}." if 0 < len(choices) <= 16 else ""

@@ -1,0 +1,206 @@
+import gzip
+import json
+import time
+
+import optuna
+import pytest
+
+from tests.host.driver import ScriptedDriver
+from tests.lab import THROTTLED
+
+
+def rules(*more):
+    return [*THROTTLED, *({"when": when, "set": settings} for when, settings in more)]
+
+
+def states(lab):
+    return [trial["state"] for trial in lab.status()["trials"]]
+
+
+def test_a_run_finds_a_planted_gain_confirms_it_in_abba_order_and_records_everything(lab):
+    lab.scripted.script(rules=rules(({"max-num-seqs": 8}, {"ttft_ms": 200})))
+    result = lab.set(confirm={"launches": 4}).run()
+
+    assert lab.launched() == [1, 8, 16, 1, 16, 16, 1, 1, 16, 16, 1]
+    status = lab.status()
+    assert (status["state"], status["verdict"], status["simulated"]) == ("finished", "improved", False)
+    assert status["winner"] == {"flags": {"max-num-seqs": 16}, "trial": 1, "confirmed": True}
+    assert 0 < status["outcome"]["gain"]["low"] < status["outcome"]["gain"]["estimate"]
+    assert status["outcome"]["after"][0]["sent"] == 4 * 4
+    assert "vllm serve test/model --max-num-seqs 16" in result.stdout
+    assert "\x1b" not in result.stderr
+
+    prompts = [
+        {
+            str(request["body"]["messages"])
+            for request in lab.scripted.requests()
+            if request["launch"] == number
+        }
+        for number in (1, 3, 4, 5, 6)
+    ]
+    assert prompts[0] & prompts[1], "trials play the same requests"
+    assert prompts[2] & prompts[3], "so do the two launches of a pair"
+    assert not prompts[0] & prompts[2]
+    assert not prompts[2] & prompts[4]
+
+    launches = lab.scripted.launches()
+    assert all(a["stopped"] <= b["started"] for a, b in zip(launches, launches[1:], strict=False))  # noqa: RUF007
+    assert not lab.scripted.survivors()
+    assert json.loads((lab.out / "manifest.json").read_text())["environment"]["vllm_version"] == "0.35.0"
+    timings = next((lab.out / "launches/trial-001").glob("timings-*.json.gz"))
+    assert len(json.loads(gzip.decompress(timings.read_bytes()))["records"]) == 4
+    assert (lab.out / "report.html").is_file()
+    storage = optuna.storages.RDBStorage(f"sqlite:///{lab.out}/study.db")
+    assert optuna.load_study(study_name=None, storage=storage).best_params == {"max-num-seqs": 16}
+    storage.remove_session()
+    storage.engine.dispose()
+
+
+def test_a_fast_candidate_that_refuses_requests_loses_to_a_slower_clean_one(lab):
+    lab.scripted.script(
+        rules=rules(({"max-num-seqs": 8}, {"ttft_ms": 1, "fault": "status", "fault_share": 0.5}))
+    )
+    lab.run()
+    assert lab.status()["winner"]["flags"] == {"max-num-seqs": 16}
+    assert states(lab) == ["stopped", "complete"]
+
+
+def test_with_nothing_feasible_the_run_exits_3_shows_the_nearest_miss_and_exports_nothing(lab):
+    lab.scripted.script(rules=rules(({"max-num-seqs": 8}, {"ttft_ms": 300})))
+    result = lab.set(constraints=["ttft.p50 <= 5ms"]).run(expect=3)
+    assert "nearest miss is trial 1" in result.stdout
+    assert (lab.status()["verdict"], lab.status()["winner"]) == ("infeasible", None)
+    lab.invoke("export", lab.out, expect=3)
+    lab.invoke("reproduce", lab.out, expect=3)
+
+
+def test_a_limit_broken_by_one_failed_request_is_measured_once_more(lab):
+    lab.scripted.script(rules=rules(({"max-num-seqs": 8}, {"fault": "status", "fault_share": 0.25})))
+    lab.run("--trials", 1)
+    trial = lab.status()["trials"][0]
+    assert sum("measured again" in note and "one failed request" in note for note in trial["notes"]) >= 1
+    assert trial["violations"]
+    assert lab.launched() == [1, 8]
+
+
+def test_a_candidate_that_has_clearly_lost_is_abandoned_after_its_first_level(lab):
+    lab.scripted.script(rules=rules(({"max-num-seqs": 16}, {"ttft_ms": 500})))
+    lab.set(workload={"concurrency": [1, 4]}).run()
+    loser = lab.status()["trials"][1]
+    assert (loser["state"], [level["concurrency"] for level in loser["levels"]]) == ("stopped", [4])
+
+
+def test_a_finalist_that_breaks_a_constraint_in_confirmation_gives_way_to_the_next(lab):
+    flaky = {
+        "when": {"max-num-seqs": 8},
+        "launch": {"min": 4},
+        "set": {"fault": "status", "fault_share": 0.5},
+    }
+    lab.scripted.script(rules=[*rules(({"max-num-seqs": 16}, {"ttft_ms": 100})), flaky])
+    lab.set(confirm={"launches": 2}, constraints=["latency.p95 <= 400ms"]).run()
+    status = lab.status()
+    assert [test["trial"] for test in status["confirmations"]] == [0, 1]
+    assert status["winner"]["flags"] == {"max-num-seqs": 16}
+
+
+def test_crashes_caused_by_flags_are_recorded_and_the_search_goes_on(lab):
+    oom = "torch.OutOfMemoryError: CUDA out of memory."
+    lab.scripted.script(
+        rules=rules(({"max-num-seqs": [1, 8]}, {"exit_log": oom}), ({"max-num-seqs": 16}, {"fault": "oom"}))
+    )
+    lab.set(search={"max-num-seqs": [8, 16, 32]}, confirm={"launches": 2}).run()
+    status = lab.status()
+    failures = [launch["failure"] for launch in (status["baseline"], *status["trials"])]
+    assert [failure and failure["cause"] for failure in failures] == ["out_of_memory"] * 3 + [None]
+    assert (status["verdict"], status["winner"]["flags"]) == ("improved", {"max-num-seqs": 32})
+    lab.invoke("export", lab.out, "--trial", 1, expect=2)
+
+
+@pytest.mark.parametrize("fault", ["no_token", "stall", "drip"])
+def test_a_hung_server_costs_one_trial(lab, fault):
+    lab.scripted.script(rules=rules(({"max-num-seqs": 8}, {"fault": fault})))
+    lab.set(workload={"timeout": "1500ms", "stall_timeout": "500ms"}).run()
+    status = lab.status()
+    assert set(status["trials"][0]["levels"][0]["errors"]) == {"stalled" if fault == "stall" else "timeout"}
+    assert status["winner"]["flags"] == {"max-num-seqs": 16}
+
+
+@pytest.mark.parametrize(
+    ("line", "first", "advice"),
+    [
+        ("GatedRepoError: Cannot access gated repo", 1, "HF_TOKEN"),
+        ("RuntimeError: The NVIDIA driver on your system is too old", 3, "driver"),
+        ("KeyError: 'unheard of'", 1, "unheard of"),
+        ("KeyError: 'unheard of'", 3, "unheard of"),
+    ],
+)
+def test_a_sick_machine_stops_the_run_within_three_launches_and_teaches_nothing(lab, line, first, advice):
+    lab.scripted.script(rules=[{"launch": {"min": first}, "set": {"exit_log": line}}])
+    result = lab.set(search={"max-num-seqs": [8, 16, 32, 64]}).run(expect=1)
+    assert advice in result.stderr
+    assert len(lab.scripted.launches()) == first + 2
+    assert lab.status()["state"] == "failed"
+
+    lab.scripted.script(rules=THROTTLED)
+    lab.resume()
+    assert lab.status()["baseline"]["state"] == "complete"
+    assert states(lab).count("complete") == 4
+
+
+def test_a_run_in_which_nothing_ever_starts_gives_up(lab):
+    lab.scripted.script(exit_log="torch.OutOfMemoryError: CUDA out of memory.")
+    result = lab.set(search={"max-num-seqs": {"min": 2, "max": 40, "step": 1}}).run(expect=1)
+    assert "CUDA out of memory" in result.stderr
+    assert len(lab.scripted.launches()) == 8
+
+
+def test_a_checkpoint_that_cannot_be_had_is_dropped_and_the_others_run(lab):
+    lab.scripted.script(rules=rules(({"model": "test/gated"}, {"exit_log": "GatedRepoError: gated repo"})))
+    lab.set(
+        search={"model": ["test/gated", "test/other"], "max-num-seqs": [8, 16]}, quality={"check": False}
+    ).run()
+    assert states(lab) == ["failed", "complete", "complete"]
+    assert "vllm serve test/other" in lab.invoke("export", lab.out).stdout
+
+
+def test_a_fast_precision_that_answers_wrongly_cannot_win_and_is_checked_once(lab):
+    fp8 = {"ttft_ms": 1, "wrong_answers": True}
+    lab.scripted.script(
+        ttft_ms=2,
+        rules=[
+            {"when": {"max-num-seqs": 1}, "set": {"token_ms": 20}},
+            {"when": {"kv-cache-dtype": "fp8"}, "set": fp8},
+        ],
+    )
+    lab.set(search={"kv-cache-dtype": ["fp8", "auto"], "max-num-seqs": [8, 16]}).run()
+    status = lab.status()
+    assert lab.launched("kv-cache-dtype") == [None, "fp8", "auto", "auto"]
+    assert status["trials"][0]["quality_check"]["state"] == "failed"
+    assert status["winner"]["flags"]["kv-cache-dtype"] == "auto"
+
+
+def test_explain_measures_what_each_flag_earned(lab):
+    lab.scripted.script(rules=[{"when": {"max-num-seqs": 1}, "set": {"ttft_ms": 300}}])
+    lab.set(search={"max-num-seqs": [8], "max-num-batched-tokens": [512]}).run("--explain")
+    effects = {effect["flag"]: effect for effect in lab.status()["outcome"]["effects"]}
+    assert {effect["source"] for effect in effects.values()} == {"measured"}
+    assert effects["max-num-seqs"]["gain"] > max(0.7, effects["max-num-batched-tokens"]["gain"])
+
+
+def test_a_disturbed_trial_is_marked_and_measured_again_once(lab, tmp_path, monkeypatch):
+    driver = ScriptedDriver(tmp_path)
+    driver.script(gpus=[{"reasons": 0x40}])
+    driver.install(monkeypatch)
+    lab.run("--trials", 0)
+    assert lab.status()["baseline"]["telemetry"]["disturbances"]
+    assert len(list((lab.out / "launches/baseline").glob("timings-*"))) == 2
+
+
+def test_the_time_budget_cuts_a_launch_that_would_overrun_it(lab):
+    lab.scripted.script(rules=rules(({"max-num-seqs": 16}, {"never_ready": True})))
+    started = time.monotonic()
+    lab.set(confirm={"launches": 2}, budget={"time": "12s"}, constraints=["latency.p95 <= 400ms"]).run()
+    assert time.monotonic() - started < 60  # the start-up deadline alone would allow 15 minutes
+    assert states(lab) == ["complete", "interrupted"]
+    assert lab.status()["confirmations"][0]["finalist"]
+    assert not lab.scripted.survivors()
