@@ -47,7 +47,7 @@ class Engine:
         return spans[0] if len(spans) == 1 else np.concatenate(spans)
 
     def run(self, until_s: float) -> list[Request]:
-        """One step, or a run of plain ones that nothing sent at `until_s` could join. Returns what ended."""
+        """One step, or a run of plain ones that stops once `until_s` has passed. Returns what ended."""
         scheduler, inbox = self._scheduler, self._inbox
         planned_s = self.now_s if self._planned_s is None else self._planned_s
         while inbox and inbox[0][0] <= planned_s:
@@ -55,8 +55,6 @@ class Engine:
             if not request.ended:
                 request.queued_s = planned_s
                 scheduler.add(request)
-        if inbox and inbox[0][0] < until_s:
-            until_s = inbox[0][0]
         at = scheduler.steps - self._first_step
         if at + _LONGEST_COAST > len(self._ends_s):
             self._ends_s = np.concatenate([self._ends_s, np.empty(len(self._ends_s))])
@@ -87,8 +85,9 @@ class Engine:
             self.now_s += seconds
         else:
             self._planned_s = None
-            seconds = max(0, until_s - self.now_s) if idle else 0
-            self.now_s = max(self.now_s, until_s) if idle else self.now_s
+            wake_s = min(until_s, self._inbox[0][0]) if self._inbox else until_s
+            seconds = max(0, wake_s - self.now_s) if idle else 0
+            self.now_s = wake_s if seconds else self.now_s
         self.meter.passed(seconds)
         self._ends_s[at] = self.now_s
         return scheduler.advance(chunks)
@@ -99,9 +98,11 @@ class Engine:
         first_s, last_s = self._decode_s(0), self._decode_s(steps - 1)
         growth_s = (last_s - first_s) / (steps - 1)
         if until_s < math.inf:
-            unaffected = math.ceil((until_s - start_s) / last_s) + self._plans_ahead
-            steps = max(1, min(steps, unaffected))
-        if steps == 1:
+            steps = min(steps, math.ceil((until_s - start_s) / last_s))
+        if self._inbox:  # a step that was planned before the arrival runs without it
+            steps = min(steps, math.ceil((self._inbox[0][0] - start_s) / last_s) + self._plans_ahead)
+        if steps <= 1:
+            steps = 1
             self.now_s = self._ends_s[at] = start_s + first_s
         else:
             self._ends_s[at : at + steps] = start_s + first_s * _STEPS[:steps] + growth_s * _GROWTH[:steps]
