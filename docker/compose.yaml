@@ -1,7 +1,7 @@
 # One study on two GPUs, shared through PostgreSQL. From the root of the repository:
 #   export POSTGRES_PASSWORD=...
 #   CONFIG=l40s-qwen3-14b.yaml docker compose --file docker/compose.yaml up --build
-# For each further GPU, copy worker-1 and change its name and device id.
+# For each further GPU, copy worker-1 and change its name, its folder and its device id.
 
 x-tuner: &tuner
   image: vllm-config-tuner
@@ -57,6 +57,7 @@ services:
       - worker
       - --study=${STUDY:-night}
       - --wait=1h
+      - --out=/results/${STUDY:-night}-worker-1
     deploy:
       resources:
         reservations:

@@ -166,7 +166,11 @@ def improved(*, winner=WINNER, after=None, simulated=False, revisions=None, **se
             before=before,
             after=after,
             quality=PASSED,
-            effects=[Effect(flag="max-num-seqs", before=2, after=64, gain=0.38, source="measured")],
+            effects=[
+                Effect(flag="max-num-seqs", before=2, after=64, gain=0.38, source="measured"),
+                Effect(flag="enable-prefix-caching", before=False, after=True, gain=0.03, source="measured"),
+                Effect(flag="quantization", before=None, after="fp8", gain=0.3, source="simulated"),
+            ],
         ),
     )
 

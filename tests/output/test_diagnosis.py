@@ -57,12 +57,12 @@ CASES = {
     "calls": (
         {},
         [level(calls={"plan": figures(1500), "answer": figures(3500)})],
-        ("Sequential calls set the floor", "plan 1.50 s and answer 3.50 s", "No batch flag will help"),
+        ("Sequential calls set the floor", "plan 1.50 s and answer 3.50 s", "No batch flag"),
     ),
     "reasoning": (
         {},
         [level(reasoning_share=0.8)],
-        ("Reasoning tokens set the floor", "80% of its output", "No batch flag will help"),
+        ("Reasoning tokens set the floor", "80% of its output", "No batch flag"),
     ),
     "long replies": (
         {},

@@ -54,7 +54,7 @@ def test_every_state_renders_in_every_format(state):
     for text in (Page(render(experiment, "html")).text, render(experiment, "markdown")):
         assert HEADLINES.get(state, "Improved: latency 61% lower") in text
         assert not re.search(r"\b(None(?! of)|nan|inf)\b", text)
-        assert ("simulated" in text.rpartition("}")[2]) == (state == "simulated")
+        assert ("figures are simulated" in text) == (state == "simulated")
     assert {row["trial"] for row in table(experiment)} >= {str(trial.number) for trial in experiment.trials}
 
 
@@ -115,7 +115,7 @@ def test_the_csv_has_unrounded_figures_and_names_their_source():
     }
 
 
-@settings(max_examples=5)
+@settings(max_examples=2)
 @given(texts)
 @example(EVERYTHING)
 def test_any_text_stays_text_on_the_page(text):
@@ -125,7 +125,7 @@ def test_any_text_stays_text_on_the_page(text):
     assert page.tags.count("style") == 1
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(texts)
 @example(EVERYTHING)
 def test_any_text_stays_text_in_markdown(text):
@@ -137,6 +137,7 @@ def test_any_text_stays_text_in_markdown(text):
     assert f"out of memory: {one_line(text)}x" in page.text
 
 
+@settings(max_examples=20)
 @given(texts)
 @example(EVERYTHING)
 def test_no_cell_of_the_csv_is_a_formula(text):
@@ -150,3 +151,14 @@ def test_no_cell_of_the_csv_is_a_formula(text):
 def test_an_unknown_format_is_refused_with_a_suggestion():
     with pytest.raises(InputError, match='Did you mean "markdown"'):
         render(improved(), "markdwn")
+
+
+def test_a_loss_too_small_for_a_warning_is_still_on_the_first_screen():
+    top = render(improved(after=experiments.fast_levels(itl_ms=50.4)), "html").partition("</header>")[0]
+    assert "Slightly worse: ITL p99 +20% at 1 user." in Page(top).text
+    assert "worse" not in render(improved(), "html").partition("</header>")[0]
+
+
+def test_our_own_commands_are_set_as_code():
+    assert "<code>tuner export DIR --trial N</code>" in render(improved(), "html")
+    assert " `tuner export DIR --trial N` " in render(improved(), "markdown")

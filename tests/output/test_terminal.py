@@ -82,9 +82,9 @@ def test_with_nothing_feasible_the_nearest_miss_is_shown_and_no_command():
 
 
 def test_what_is_simulated_unconfirmed_or_unchecked_says_so():
-    assert "simulated" in shown(print_result, improved(simulated=True))
+    assert "figures are simulated" in shown(print_result, improved(simulated=True))
     assert "simulated" in shown(print_levels, fast_levels(), simulated=True)
-    assert "simulated" not in shown(print_result, improved())
+    assert "figures are simulated" not in shown(print_result, improved())
     text = shown(print_status, experiments.unconfirmed("interrupted"))
     assert "Unconfirmed: the run was interrupted" in text
     assert "Quality unchecked" in text
@@ -133,3 +133,11 @@ def test_no_text_can_send_the_terminal_a_control_character():
         text = shown(printer, experiments.saying(EVERYTHING))
         assert "[red]" in text
         assert all(char.isprintable() or char == "\n" for char in text)
+
+
+def test_what_a_flag_earned_is_marked_where_it_is_simulated_or_within_the_noise():
+    experiment = improved()
+    lines = rows(shown(print_result, altered(experiment, explanations=[experiment.baseline]), width=100))
+    assert "max-num-seqs 2 64 38% lower (measured)" in lines
+    assert "enable-prefix-caching false true 3.0% lower (measured, within the noise)" in lines
+    assert "quantization unset fp8 30% lower (simulated)" in lines

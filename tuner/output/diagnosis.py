@@ -9,13 +9,14 @@ from tuner.bench.summary import EngineFigures, LevelSummary
 from tuner.config.flags import Flags, integer
 from tuner.experiment.records import Experiment
 from tuner.output.level_tables import kv_cache_full
-from tuner.output.text import count, duration, listed, number, percent
+from tuner.output.text import count, duration, listed, number, percent, whole
 from tuner.server.rules import batch_defaults
 
 _STALL_RATIO = 4  # ITL p99 over p50
 _STALL_MS = 100  # a shorter pause goes unnoticed by a reader
 _LONG_PROMPT_TOKENS = 512
 _CHARS_PER_TOKEN = 4
+_FEW_USERS = 4  # with more, the size of the batch slows each token too
 _FLAT_RETURN = 0.15  # saturated: added load brings under this share of its due in throughput
 _KEPT_UP = 0.85  # of an arrival rate; a finite sample of arrivals falls short of it by chance
 _HEADROOM = 0.8  # of its greatest rate, at which a replica's queue stays short
@@ -147,7 +148,7 @@ def _stalls(levels: Sequence[LevelSummary], flags: Flags) -> Iterator[Finding]:
                 "Long prompts stall other users",
                 f"At {summary.level}, tokens usually come {duration(usual)} apart, but one gap in a hundred "
                 f"lasts {duration(tail)} or more, while the server reads other prompts "
-                f"({number(summary.mean_prompt_tokens)} tokens on average).",
+                f"({whole(summary.mean_prompt_tokens)} tokens on average).",
                 f"{fix}, at some cost in TTFT. A constraint such as "
                 f"`itl.p99 <= {max(_STALL_MS, round(usual * 3, -1)):.0f}ms` makes the search weigh it.",
             )
@@ -217,24 +218,26 @@ def _floor(lightest: LevelSummary) -> Iterator[Finding]:
     if not latency_ms or not tpot_ms:
         return
     even = f"Even at {lightest.level}, a request takes {duration(latency_ms)}"
-    reasoning = lightest.reasoning_share or 0
+    reasoning, light = lightest.reasoning_share or 0, lightest.achieved_concurrency <= _FEW_USERS
     if len(lightest.calls) > 1:
         calls = [f"{name} {duration(call.latency_ms.get('p50'))}" for name, call in lightest.calls.items()]
         yield Finding(
             "Sequential calls set the floor",
             f"{even}, since its calls wait for one another: {listed(calls)}.",
-            "No batch flag will help. Merge calls, run them side by side, or shorten their output.",
+            "No batch flag can lower that. Merge calls, run them side by side, or shorten their output.",
         )
     if reasoning >= 0.3:
         yield Finding(
             "Reasoning tokens set the floor",
             f"{even}, and {percent(reasoning)} of its output is reasoning, at {duration(tpot_ms)} a token.",
-            "No batch flag will help. Lower the reasoning effort, or turn thinking off where you can.",
+            "No batch flag can lower that. Ask for less reasoning effort, or turn thinking off.",
         )
-    elif len(lightest.calls) <= 1 and (lightest.ttft_ms.get("p50") or latency_ms) < latency_ms * 0.2:
+    elif (
+        len(lightest.calls) <= 1 and light and (lightest.ttft_ms.get("p50") or latency_ms) < latency_ms * 0.2
+    ):
         yield Finding(
             "The length of the reply sets the floor",
-            f"{even}, mostly to write {number(lightest.mean_output_tokens)} tokens "
+            f"{even}, mostly to write {whole(lightest.mean_output_tokens)} tokens "
             f"at {duration(tpot_ms)} each.",
-            "No batch flag will help. Shorter replies, lighter weights or speculative decoding can.",
+            "No batch flag can lower that. Shorter replies, lighter weights or speculative decoding can.",
         )

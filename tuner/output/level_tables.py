@@ -8,7 +8,7 @@ from tuner.bench.summary import EngineFigures, Figures, LevelSummary
 from tuner.config.metrics import RATES, TIMINGS, Constraint, Metric
 from tuner.output.regressions import MUCH_WORSE, NOTABLE, badness
 from tuner.output.table import Cell, Table
-from tuner.output.text import MISSING, capitalised, duration, figure, label, number, percent
+from tuner.output.text import MISSING, capitalised, duration, figure, label, percent, whole
 
 Sides = Sequence[tuple[str, Sequence[LevelSummary]]]
 """Launches to set side by side, each with its name."""
@@ -148,8 +148,8 @@ def calls_table(sides: Sides) -> Table:
                 "" if index and rows[index - 1][0] == call else call,
                 Cell(side, "quiet"),
                 *(duration(_timing(figures, metric)) for metric in _COLUMNS[:3]),
-                number(figures.mean_prompt_tokens),
-                number(figures.mean_output_tokens),
+                whole(figures.mean_prompt_tokens),
+                whole(figures.mean_output_tokens),
                 opens_group=not index,
             )
     return table
@@ -202,10 +202,7 @@ def engine_table(sides: Sides) -> Table:
                 Cell(name, "quiet"),
                 Cell(percent(engine.kv_cache_usage_max), "warn" if kv_cache_full(engine) else ""),
                 percent(engine.prefix_cache_hit_rate),
-                *(
-                    MISSING if value is None else f"{value:,.0f}"
-                    for value in (engine.preemptions, engine.running_max, engine.queue_depth_max)
-                ),
+                *map(whole, (engine.preemptions, engine.running_max, engine.queue_depth_max)),
                 duration(engine.queue_time_mean_ms),
                 opens_group=not index,
             )

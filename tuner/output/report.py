@@ -60,7 +60,8 @@ def _templates() -> Environment:
         "kind": lambda block: type(block).__name__,
         "line": lambda text: one_line(str(text)),
         "prose": _prose,
-        "md": _markdown_text,
+        "md": _markdown_block,
+        "cell": _markdown_text,
     }
     return templates
 
@@ -76,7 +77,11 @@ def _prose(text: object) -> Markup:
 def _markdown_text(text: object) -> str:
     """Text that no Markdown reader takes for markup, a link or the end of a table's cell."""
     parts = _CODE.split(one_line(str(text)).strip())
-    escaped = "".join(
+    return "".join(
         f"`{part}`" if odd % 2 else _MARKUP.sub(r"\\\g<0>", part) for odd, part in enumerate(parts)
     )
-    return _LIST_MARK.sub(r"\1\\\2", escaped)
+
+
+def _markdown_block(text: object) -> str:
+    """The same at the start of a line, where a dash or a number would open a list."""
+    return _LIST_MARK.sub(r"\1\\\2", _markdown_text(text))

@@ -34,6 +34,10 @@ def number(value: float | None) -> str:
     return f"{value:.{min(4, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
+def whole(value: float | None) -> str:
+    return MISSING if value is None else f"{value:,.0f}"
+
+
 def duration(ms: float | None) -> str:
     if ms is None:
         return MISSING

@@ -1,5 +1,6 @@
 """Tables about launches: the changed flags, the trade-offs, every trial and the confirmation."""
 
+import math
 from collections.abc import Sequence
 
 from tuner.bench.scoring import score
@@ -7,11 +8,11 @@ from tuner.bench.summary import LevelSummary
 from tuner.config.flags import FlagValue, changes, show, show_value
 from tuner.config.metrics import Metric
 from tuner.config.units import format_seconds
-from tuner.experiment.records import Experiment, Measurement, Trial
+from tuner.experiment.records import Effect, Experiment, Measurement, QualityCheck, Trial
 from tuner.output import verdict
 from tuner.output.level_tables import Sides, heading
 from tuner.output.table import Cell, Table
-from tuner.output.text import MISSING, capitalised, duration, figure, listed, number, percent
+from tuner.output.text import MISSING, capitalised, duration, figure, listed, number, percent, sentence
 
 TRADED = (Metric("latency", "p50"), Metric("latency", "p95"), Metric("output_tokens_per_s"))
 
@@ -56,16 +57,7 @@ def flags_table(experiment: Experiment) -> Table:
     table = Table("Changed flags", ["flag", "before", "after", *(["earned"] if effects else [])])
     for name, value in verdict.changed_flags(experiment).items():
         cells = [Cell(name), Cell(setting(experiment.config.baseline_flags.get(name))), Cell(setting(value))]
-        if (effect := effects.get(name)) and effect.gain is not None:
-            source = "simulated" if experiment.manifest.simulated else effect.source
-            words = f"{verdict.gain_words(effect.gain, objective)} ({source})"
-            worthwhile = effect.gain >= experiment.config.confirm.min_gain or effect.note
-            cells.append(
-                Cell("; ".join(filter(None, (words, effect.note))), "good" if worthwhile else "quiet")
-            )
-        elif effects:
-            cells.append(Cell(effect.note if effect and effect.note else "unknown", "quiet"))
-        table.add(*cells)
+        table.add(*cells, *([_earned(effects.get(name), experiment)] if effects else []))
     if effects:
         table.title = "Changed flags, and what each earned"
         table.note = (
@@ -73,6 +65,31 @@ def flags_table(experiment: Experiment) -> Table:
             "flag reverted. Flags interact, so the shares do not add up."
         )
     return table
+
+
+def _earned(effect: Effect | None, experiment: Experiment) -> Cell:
+    if effect is None:
+        return Cell("nothing: it changes no behaviour here", "quiet")
+    if effect.gain is None:
+        return Cell(effect.note or "unknown", "quiet")
+    launched = effect.source == "measured" and experiment.explanations
+    doubtful = launched and abs(effect.gain) < _launch_noise(experiment)
+    source = "simulated" if experiment.manifest.simulated else effect.source
+    words = verdict.gain_words(effect.gain, experiment.config.objective)
+    text = "; ".join(
+        filter(None, (f"{words} ({source}{', within the noise' if doubtful else ''})", effect.note))
+    )
+    worthwhile = effect.note or (effect.gain >= experiment.config.confirm.min_gain and not doubtful)
+    return Cell(text, "good" if worthwhile else "quiet")
+
+
+def _launch_noise(experiment: Experiment) -> float:
+    """How far one pair of launches differs by chance: the confirmation's 95% margin, scaled to one pair."""
+    gain = experiment.outcome.gain if experiment.outcome else None
+    if gain is None or gain.low is None or gain.high is None:
+        return experiment.config.confirm.min_gain
+    margin = math.log((1 - gain.low) / max(1 - gain.high, 1e-9)) / 2
+    return margin * math.sqrt(experiment.config.confirm.launches)
 
 
 def frontier(experiment: Experiment) -> list[Trial]:
@@ -96,6 +113,7 @@ def trade_offs_table(experiment: Experiment, most: int) -> Table:
     chosen = winning_trial(experiment)
     ranked = [*(t for t in eligible if t.number == chosen), *frontier(experiment), *eligible]
     shown = list({trial.number: trial for trial in ranked}.values())[:most]
+    shown.sort(key=lambda trial: (trial.number != chosen, trial.score))
     metrics = (*TRADED, Metric("ttft", "p95"))
     note = (
         "One launch each, as geometric means over the levels. `tuner export DIR --trial N` takes any of them."
@@ -198,21 +216,23 @@ def confirmation_table(experiment: Experiment) -> Table:
 
 def quality_table(experiment: Experiment) -> Table:
     """One row for each distinct comparison, since trials of one precision share theirs."""
-    headings = ["trials", "result", "perplexity", "retrieval", "your score", "why"]
-    table = Table(
-        "Quality check", headings, range(2, 5), "Each pair is the baseline's, then the candidate's."
-    )
-    groups: dict[str, list[Trial]] = {}
+    groups: dict[str, tuple[QualityCheck, list[str]]] = {}
     for trial in experiment.trials:
-        if trial.quality_check and trial.quality_check.state != "same":
-            groups.setdefault(trial.quality_check.model_dump_json(), []).append(trial)
-    for trials in groups.values():
-        check = trials[0].quality_check
-        assert check
-        pairs = []
-        for field, words in (("perplexity", number), ("retrieval", percent), ("score", number)):
-            values = [getattr(reading, field, None) for reading in (check.baseline, check.candidate)]
-            pairs.append(MISSING if values == [None, None] else " to ".join(map(words, values)))
-        numbers = ", ".join(str(trial.number) for trial in trials)
-        table.add(numbers, Cell(check.state, verdict.quality_words(check)[1]), *pairs, check.reason)
+        if (check := trial.quality_check) and check.state != "same":
+            groups.setdefault(check.model_dump_json(), (check, []))[1].append(str(trial.number))
+    readings = [reading for check, _ in groups.values() for reading in (check.baseline, check.candidate)]
+    figures = {
+        name: words
+        for name, words in (("perplexity", number), ("retrieval", percent), ("score", number))
+        if any(getattr(reading, name, None) is not None for reading in readings)
+    }
+    note = "Each pair is the baseline's figure, then the candidate's." if figures else ""
+    table = Table("By precision", ["trials", "result", *figures, "why"], range(2, 2 + len(figures)), note)
+    for check, trials in groups.values():
+        pairs = (
+            " to ".join(words(getattr(reading, name, None)) for reading in (check.baseline, check.candidate))
+            for name, words in figures.items()
+        )
+        result = Cell(check.state, verdict.quality_words(check)[1])
+        table.add(", ".join(trials), result, *pairs, sentence(check.reason))
     return table
