@@ -223,3 +223,43 @@ def test_coasting_gives_the_times_of_stepping_one_by_one(tmp_path, monkeypatch, 
     assert summarise([fast], config).errors == summarise([slow], config).errors
     for one, other in zip(fast.records, slow.records, strict=True):
         np.testing.assert_allclose(one.calls[0].chunks_s, other.calls[0].chunks_s, rtol=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_launch_ends_every_request_once_and_leaves_the_cache_free(tmp_path, seed):
+    rng = random.Random(seed)
+    flags = {
+        "max-model-len": 2048,
+        "num-gpu-blocks-override": rng.choice([32, 33, 60, 900]),
+        "max-num-seqs": rng.choice([1, 5, 64]),
+        "max-num-batched-tokens": rng.choice([64, 700, 4096]),
+        "long-prefill-token-threshold": rng.choice([0, 50]),
+        "scheduling-policy": rng.choice(["fcfs", "priority"]),
+        "max-num-queued-reqs": rng.choice([None, None, 6]),
+    }
+    for name in ("async-scheduling", "enable-prefix-caching", "scheduler-reserve-full-isl"):
+        flags[name] = rng.random() < 0.7
+    config = make_config(
+        flags,
+        **rng.choice([{"rate": [3, 0.3]}, {"concurrency": [12, 2]}]),
+        warmup=rng.random() < 0.5,
+        timeout=rng.choice([0.5, 8, 300]),
+        turns=rng.choice([1, 3]),
+        shared_prefix_tokens=rng.choice([0, 300]),
+        prompt_tokens={"min": 1, "max": rng.choice([40, 1900])},
+        output_tokens={"min": 1, "max": 120},
+        tiers=[{"name": "a", "priority": 1}, {"name": "b", "calls": [{}, {}]}],
+    )
+    workload = Workload.load(config.workload, seed)
+    with SimulatedLauncher(config).launch(config.baseline_flags, tmp_path / "log", 0) as server:
+        for level in config.workload.levels:
+            result = server.play(workload.plan(level, "test"))
+            assert len(result.records) == 24 or result.stopped_early
+            for record in result.records:
+                assert record.calls[-1].ended_s <= record.start_s + config.workload.timeout
+                for call in (call for call in record.calls if not call.error):
+                    assert len(call.chunks_s) == call.output_tokens
+                    assert (np.diff([call.sent_s, *call.chunks_s]) > 0).all()
+        scheduler = server.scheduler
+        scheduler.advance(scheduler.schedule())
+        assert (scheduler.pool.free, scheduler.waiting, scheduler.context) == (scheduler.pool.size, 0, 0)

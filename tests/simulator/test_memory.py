@@ -52,6 +52,11 @@ def test_a_cache_of_a_stated_size_overrides_the_share(predictor):
     assert predictor.kv_cache_tokens(PLAIN | {"num-gpu-blocks-override": 300, "block-size": 32}) == 9600
 
 
+def test_the_variable_that_allows_a_longer_context_is_honoured():
+    config = make_config(server={"env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": 1}})
+    assert make_predictor(config).fit({"max-model-len": 50000}) == "fits"
+
+
 def test_an_automatic_length_shrinks_to_the_cache(predictor):
     memory = predictor.memory({"max-model-len": "auto", "gpu-memory-utilization": 0.75})
     assert memory.failure is None
@@ -69,6 +74,7 @@ def test_an_automatic_length_shrinks_to_the_cache(predictor):
         ({"dtype": "float32"}, "no", "out_of_memory"),
         ({"kv-cache-memory-bytes": 30 * GIB}, "no", "out_of_memory"),
         ({"max-model-len": 50000}, "no", "rejected_flags"),
+        ({"model": "Qwen/Qwen3-14B-AWQ", "quantization": "fp8"}, "no", "rejected_flags"),
         ({"tensor-parallel-size": 3}, "no", "rejected_flags"),
         ({"enable-chunked-prefill": False, "max-num-batched-tokens": 2048}, "no", "rejected_flags"),
         ({"dtype": "float32", "pipeline-parallel-size": 2}, "edge", "out_of_memory"),

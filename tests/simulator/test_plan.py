@@ -62,6 +62,7 @@ def test_the_best_meet_the_constraints_that_the_baseline_breaks(planned):
     )
     assert best["gain"] == pytest.approx(1 - best["score"] / planned["baseline"]["score"])
     assert planned["recommended"] == best["flags"]
+    assert {own["flags"].get("quantization") for own in planned["best"]} == {"fp8", None}
 
 
 def test_the_night_adds_up_its_launches(planned):
@@ -87,7 +88,7 @@ def test_the_replicas_needed_are_the_fewest_that_meet_the_constraints(planned, t
     assert sizing["one_more"]["level"]["latency_ms"]["p95"] < needed["level"]["latency_ms"]["p95"] <= 4000
     others = {fleet["gpu"]: fleet["replicas"] for fleet in sizing["other_gpus"]}
     assert others["H100"] < needed["replicas"] < (others["L4"] or 101)
-    crowded = CONFIG["workload"] | {"concurrency": -(-100 // (needed["replicas"] - 1)), "requests": 128}
+    crowded = CONFIG["workload"] | {"concurrency": -(-100 // (needed["replicas"] - 1)), "requests": 200}
     baseline = {name: value for name, value in needed["flags"].items() if name != "max-model-len"}
     done = invoke("bench", write(tmp_path, workload=crowded, baseline=baseline), "--simulate", "--json")
     assert json.loads(done.stdout)["levels"][0]["latency_ms"]["p95"] > 4000
@@ -95,7 +96,6 @@ def test_the_replicas_needed_are_the_fewest_that_meet_the_constraints(planned, t
 
 def test_a_rate_needs_replicas_that_keep_up_even_with_no_latency_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("tuner.simulator.planning.sizing._COMPARED_GPUS", ())
-    monkeypatch.setattr("tuner.simulator.planning.sizing._REQUESTS", 300)
     load = {"rate": 1, "requests": 16, "prompt_tokens": 2000, "output_tokens": 10, "timeout": "1h"}
     found = plan(
         tmp_path, "--rate", 20, workload=load, constraints=[], baseline={}, search={"max-num-seqs": [8]}

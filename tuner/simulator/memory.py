@@ -109,6 +109,9 @@ def _impossible(settings: Settings) -> Failure | None:
     if length and length > shape.max_positions:
         evidence = f"User-specified max_model_len ({length}) is above the model's {shape.max_positions}"
         return _failure("rejected_flags", evidence, "Lower max-model-len.")
+    if settings.requantized:
+        evidence = "The checkpoint's quantization does not match the quantization method fp8"
+        return _failure("rejected_flags", evidence, "Leave quantization out for this checkpoint.")
     if settings.buffer_tokens < settings.buffer_seqs:
         evidence = "max_num_batched_tokens must be greater than or equal to max_num_seqs"
         return _failure("rejected_flags", evidence, "Raise max-num-batched-tokens or lower max-num-seqs.")

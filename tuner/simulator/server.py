@@ -1,7 +1,9 @@
 """A simulated vLLM server, and the GPU and vLLM version on which such servers start."""
 
+from dataclasses import replace
+
 from tuner.bench.records import LevelResult
-from tuner.config.flags import Flags
+from tuner.config.flags import Flags, integer
 from tuner.config.gpu import GpuFigures
 from tuner.config.model import Config
 from tuner.host.models import Checkpoint, server_variables
@@ -44,6 +46,10 @@ class Machine:
         shape = self._shapes[checkpoint]
         if isinstance(shape, Unsupported):
             raise Unsupported(str(shape))
+        if self._variables.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true"):
+            shape = replace(
+                shape, max_positions=max(shape.max_positions, integer(flags, "max-model-len") or 0)
+            )
         return resolve(flags, shape, self.gpu, self._version)
 
 

@@ -21,6 +21,10 @@ KNOWN_FLAGS = frozenset(
 # With one of these the engine is another machine, and a figure that ignored it would mislead.
 _FOREIGN_FLAGS = (
     "speculative-config",
+    "spec-method",
+    "spec-model",
+    "offload-group-size",
+    "rope-scaling",
     "cpu-offload-gb",
     "kv-offloading-size",
     "kv-transfer-config",
@@ -28,7 +32,12 @@ _FOREIGN_FLAGS = (
     "hf-overrides",
     "hf-config-path",
 )
-_FOREIGN_SIZES = ("pipeline-parallel-size", "data-parallel-size", "decode-context-parallel-size")
+_FOREIGN_SIZES = (
+    "pipeline-parallel-size",
+    "data-parallel-size",
+    "prefill-context-parallel-size",
+    "decode-context-parallel-size",
+)
 _ONLINE_FP8 = ("fp8", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block")
 _KV_BYTES = {"bfloat16": 2, "float16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1}
 
@@ -72,6 +81,7 @@ class Settings:
     version: Version
     precision: Precision
     limits: Limits
+    requantized: bool  # asked to make FP8 of integer weights
     tensor_parallel: int
     max_model_len: int | None  # None: as long as fits
     buffer_seqs: int  # max-num-seqs and max-num-batched-tokens size the buffers, whatever `limits` allows
@@ -144,6 +154,7 @@ def resolve(flags: Flags, shape: Shape, gpu: GpuFigures, version: Version) -> Se
         version=version,
         precision=_precision(flags, shape),
         limits=limits,
+        requantized=shape.quantization not in (None, "fp8") and flags.get("quantization") in _ONLINE_FP8,
         tensor_parallel=_count(flags, "tensor-parallel-size") or 1,
         max_model_len=length,
         buffer_seqs=seqs,

@@ -85,7 +85,7 @@ class Plan(BaseModel):
     vllm_version: str
     memory: list[MemoryGroup]
     baseline: Prediction
-    best: list[Prediction]  # those that meet the constraints come first
+    best: list[Prediction]  # by rank, those that meet the constraints first; every precision is among them
     recommended: Flags | None  # the best candidate or the baseline; the rest of the plan uses these
     baseline_levels: list[LevelSummary]
     recommended_levels: list[LevelSummary]

@@ -17,8 +17,8 @@ from tuner.simulator.planning.sizing import size
 from tuner.simulator.planning.what_ifs import what_ifs
 from tuner.simulator.predictor import Predictor
 
-_BEST = 5
-_SAME_SCORE = 0.002
+_BEST = 3
+_SAME_SCORE = 0.005
 _LIKELY_TRIALS = 12  # assumed, for a guided search that ends by itself
 _MEMORY_FLAGS = ("model", "quantization", "dtype", "kv-cache-dtype", "tensor-parallel-size")
 
@@ -30,7 +30,7 @@ def make_plan(setup: Setup, load: Level | None) -> Plan:
     baseline = _predict(predictor, config, config.baseline_flags, None)
     candidates = [_predict(predictor, config, own.flags, baseline.score) for own in setup.candidates.all]
     ranked = sorted((own for own in candidates if own.score), key=_rank)
-    best = _distinct(ranked, config)[:_BEST]
+    best = _best(ranked, config)
     recommended = _recommend(baseline, best, config)
     launches: dict[Literal["baseline", "recommended"], Flags | None] = {"baseline": baseline.flags}
     launches["recommended"] = None if recommended == baseline.flags else recommended
@@ -81,6 +81,24 @@ def _rank(prediction: Prediction) -> tuple[float, float]:
     return max((broken.excess for broken in prediction.violations), default=0), prediction.score or math.inf
 
 
+def _best(ranked: list[Prediction], config: Config) -> list[Prediction]:
+    """The first few, and the first of each other precision, in case the quality check rejects theirs."""
+    found = [_distinct(group, config) for group in _by_precision(ranked)]
+    merged = sorted((own for group in found for own in group), key=_rank)
+    return merged[:_BEST] + [group[0] for group in found if group[0] not in merged[:_BEST]]
+
+
+def _by_precision(predictions: list[Prediction]) -> list[list[Prediction]]:
+    groups: dict[str, list[Prediction]] = defaultdict(list)
+    for own in predictions:
+        groups[show(_precision_flags(own.flags))].append(own)
+    return list(groups.values())
+
+
+def _precision_flags(flags: Flags) -> Flags:
+    return {name: flags[name] for name in _MEMORY_FLAGS if flags.get(name, "auto") != "auto"}
+
+
 def _distinct(ranked: list[Prediction], config: Config) -> list[Prediction]:
     """One for each run of near ties: the one that changes least, and then the one with most headroom."""
     groups: list[list[Prediction]] = []
@@ -110,20 +128,13 @@ def _recommend(baseline: Prediction, best: list[Prediction], config: Config) -> 
 
 
 def _memory(predictor: Predictor, candidates: list[Prediction]) -> list[MemoryGroup]:
-    groups: dict[str, list[Prediction]] = defaultdict(list)
-
-    def telling(flags: Flags) -> Flags:
-        return {name: flags[name] for name in _MEMORY_FLAGS if flags.get(name, "auto") != "auto"}
-
-    for candidate in candidates:
-        groups[show(telling(candidate.flags))].append(candidate)
     found = []
-    for group in groups.values():
+    for group in _by_precision(candidates):
         memory, fits = predictor.memory(group[0].flags), [own.fit for own in group]
         modelled = any(own.duration_s for own in group)
         found.append(
             MemoryGroup(
-                flags=telling(group[0].flags),
+                flags=_precision_flags(group[0].flags),
                 weights_gib=memory.weights / GIB if memory and modelled else None,
                 kv_cache_tokens=max(own.kv_cache_tokens or 0 for own in group) or None,
                 fits=fits.count("fits"),
@@ -173,5 +184,5 @@ def _notes(predictor: Predictor, setup: Setup) -> list[str]:
     if config.server.calibration:
         notes.append("The simulator's constants were refitted to the run named in server.calibration.")
     elif setup.environment.gpu != "L40S":
-        notes.append("The simulator was fitted on an L40S. On other GPUs, expect errors of 20 to 40%.")
+        notes.append("The simulator was fitted on an L40S. On other GPUs, expect errors of 20 to 50%.")
     return notes

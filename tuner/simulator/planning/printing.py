@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from tuner.config.flags import changes, show
+from tuner.config.flags import Flags, changes, show
 from tuner.config.metrics import TIMINGS
 from tuner.config.model import Config
 from tuner.config.units import format_seconds
 from tuner.output.table import Cell, Table
-from tuner.output.terminal import _print_table as print_table
-from tuner.output.terminal import _say as say
-from tuner.output.terminal import print_change
+from tuner.output.terminal import print_change, print_table, say
 from tuner.output.text import MISSING, count, duration, number, sentence
 from tuner.output.trial_tables import score_words
 from tuner.output.verdict import SIMULATED, gain_words, subject
 from tuner.simulator.planning.outline import Fleet, Night, Plan, Prediction, Sizing
+
+_UNSET: Flags = {"enable-chunked-prefill": True, "enable-prefix-caching": True, "kv-cache-dtype": "auto"}
 
 
 def print_plan(plan: Plan, config: Config, console: Console) -> None:
@@ -50,7 +50,7 @@ def _memory_table(plan: Plan) -> Table:
 
 def _best_table(plan: Plan, config: Config) -> Table:
     headings = ("", subject(config.objective).capitalize(), "Change", "Limits", "Flags changed")
-    table = Table("Predicted best", headings, figures=(1, 2))
+    table = Table("Predicted best, and the best of each other precision", headings, figures=(1, 2))
 
     def add(name: str, own: Prediction, flags: str) -> None:
         gain = "" if own.gain is None else gain_words(own.gain, config.objective)
@@ -60,7 +60,8 @@ def _best_table(plan: Plan, config: Config) -> Table:
     add("baseline", plan.baseline, "")
     for place, own in enumerate(plan.best, 1):
         alike = f" (and {own.alike} alike)" if own.alike else ""
-        add(str(place), own, show(changes(plan.baseline.flags, own.flags)) + alike)
+        changed = changes(_UNSET | plan.baseline.flags, _UNSET | own.flags)
+        add(str(place), own, (show(changed) if changed else "none") + alike)
     table.note = "Answer quality is not predicted: a real run checks it wherever the precision changes."
     return table
 
