@@ -69,12 +69,18 @@ def _one_at_a_time():
         yield
 
 
-def _debian_program(name, package):
+def apt_install(package):
+    assert shutil.which("apt-get"), f"Install {package}: this test needs it, and there is no apt-get."
+    apt = [*([] if os.getuid() == 0 else ["sudo", "-n"]), "apt-get", "-o", "DPkg::Lock::Timeout=300"]
     with _one_at_a_time():
-        if not shutil.which(name):
-            assert shutil.which("apt-get"), f"Install {name}: this test needs it, and there is no apt-get."
-            apt = [*([] if os.getuid() == 0 else ["sudo", "-n"]), "apt-get", "-o", "DPkg::Lock::Timeout=300"]
-            _install([*apt, "update"], [*apt, "install", "--yes", "--no-install-recommends", package])
+        _install([*apt, "update"], [*apt, "install", "--yes", "--no-install-recommends", package])
+
+
+def _debian_program(name, package):
+    with _one_at_a_time():  # another test may be halfway through installing it
+        found = shutil.which(name)
+    if not found:
+        apt_install(package)
     return shutil.which(name)
 
 

@@ -38,7 +38,7 @@ def test_compose_reads_the_file_and_keeps_the_password_out_of_the_url():
 def test_the_kubernetes_schema_accepts_the_job():
     done = checkers.validate_kubernetes(JOB)
     assert done.returncode == 0, done.stdout
-    assert done.stdout.count("Validated") == 2
+    assert done.stdout.count("passed for resource") == 2
 
 
 @pytest.mark.parametrize("service", ["run", "worker-1"])

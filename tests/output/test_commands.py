@@ -91,3 +91,4 @@ def test_with_nothing_feasible_export_exits_3_and_writes_no_file(tmp_path):
     assert (done.returncode, done.stdout) == (3, "")
     assert "nearest miss" in done.stderr
     assert not (tmp_path / "serve.sh").exists()
+    assert invoke("status", folder).stdout.count("nearest miss") == 1

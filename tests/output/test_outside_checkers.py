@@ -51,7 +51,7 @@ def test_compose_refuses_to_start_without_a_secret(tmp_path):
 def test_the_kubernetes_schema_accepts_both_resources(case, tmp_path):
     done = checkers.validate_kubernetes(written(tmp_path, "vllm.yaml", case, "kubernetes"))
     assert done.returncode == 0, done.stdout
-    assert done.stdout.count("Validated") == 2
+    assert done.stdout.count("passed for resource") == 2
 
 
 def test_the_kubernetes_schema_notices_a_wrong_field(tmp_path):

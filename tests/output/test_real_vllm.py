@@ -20,7 +20,11 @@ LAUNCHES = [
     {"max-num-seqs": 2, "max-num-batched-tokens": 512, "enable-prefix-caching": False},
     {"enable-chunked-prefill": False, "max-num-batched-tokens": 8192, "enable-prefix-caching": True},
     {"kv-cache-dtype": "fp8", "gpu-memory-utilization": 0.85, "scheduling-policy": "priority"},
-    {"served-model-name": ["-1", "off", "a b"], "override-generation-config": {"top_k": 5, "note": "$x: #y"}},
+    {
+        "served-model-name": "off",
+        "allowed-media-domains": ["no", "1e3", "a b"],
+        "override-generation-config": {"top_k": 5, "note": "$x: #y"},
+    },
     {"response-role": "-no: 'x' $(id)", "async-scheduling": False},
 ]
 

@@ -81,7 +81,10 @@ def test_the_first_screen_holds_the_answer_and_what_got_worse():
 @pytest.mark.parametrize(
     ("state", "parts"),
     [
-        ("improved", ["CUDA out of memory.", "Retrieval fell", "7.50 to 7.56", "2h 30m", "2 users (before)"]),
+        (
+            "improved",
+            ["CUDA out of memory; Lower it", "Retrieval fell", "7.50 to 7.56", "2h 30m", "Before: 2 users."],
+        ),
         ("improved", ["Cold start", "Requests queue behind max-num-seqs", "38% lower", experiments.REVISION]),
         ("unconfirmed", ["Unconfirmed", "Quality unchecked"]),
         ("failed", ["The driver is too old.", "Unconfirmed"]),

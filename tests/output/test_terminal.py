@@ -141,3 +141,19 @@ def test_what_a_flag_earned_is_marked_where_it_is_simulated_or_within_the_noise(
     assert "max-num-seqs 2 64 38% lower (measured)" in lines
     assert "enable-prefix-caching false true 3.0% lower (measured, within the noise)" in lines
     assert "quantization unset fp8 30% lower (simulated)" in lines
+
+
+def test_a_warning_that_recurs_at_each_level_is_printed_once():
+    levels = [level(users, warnings=[f"ttft.p95 rests on {users * 10} requests."]) for users in (1, 2, 4)]
+    text = shown(print_result, improved(after=levels))
+    assert text.count("rests on") == 1
+    assert "ttft.p95 rests on 10 requests. (After at 1 user, and 2 more.)" in text
+
+
+def test_status_gives_each_trial_its_cause_and_the_flags_that_all_share_once():
+    experiment = improved()
+    text = shown(print_status, altered(experiment, trials=experiment.trials[3:]), width=200)
+    assert "breaks error_rate <= 1% (14.1% at 8 users)" in text
+    assert "failed the quality check: Retrieval fell" in text
+    assert text.count("quantization=fp8") == 1
+    assert "Each trial also sets enable-prefix-caching=true quantization=fp8." in text

@@ -10,14 +10,15 @@ from tuner.config.units import format_seconds
 from tuner.config.workload import Level
 from tuner.errors import TunerError
 from tuner.experiment.records import Experiment, Measurement
-from tuner.output import level_tables, setting_tables, trial_tables, verdict
+from tuner.output import level_tables, proof_tables, setting_tables, trial_tables, verdict
 from tuner.output.diagnosis import Finding, diagnose
 from tuner.output.exports.deployment import choose
 from tuner.output.exports.shell import launch_command
+from tuner.output.highlights import Highlight, doubts, highlights, lesser_losses
 from tuner.output.level_tables import Sides
 from tuner.output.regressions import Regression
 from tuner.output.table import Cell, Table
-from tuner.output.text import count, listed, sentence
+from tuner.output.text import capitalised, count, listed, sentence
 
 if TYPE_CHECKING:
     from tuner.output.charts import Charts
@@ -49,7 +50,7 @@ class Contents:
     simulated: str | None
     headline: Cell
     summary: list[str]
-    highlights: list[level_tables.Highlight]
+    highlights: list[Highlight]
     cautions: list[Cell]
     regressions: list[Regression]
     losses: str
@@ -72,9 +73,11 @@ def contents(experiment: Experiment, *, with_charts: bool) -> Contents:
         f"{manifest.created_at:%Y-%m-%d}",
     ]
     changed = verdict.recommends_change(experiment)
-    losses = level_tables.lesser_losses(sides, level_tables.columns(config.objective)) if changed else []
+    losses = lesser_losses(sides, level_tables.columns(config.objective)) if changed else []
     sections: dict[str, list[Block]] = {
-        "Before and after" if len(sides) == 2 else "Figures": _levels(experiment, sides),
+        "Before and after" if verdict.challenger(experiment) == "winner" else "Figures": _levels(
+            experiment, sides
+        ),
         "Diagnosis": _diagnosis(experiment),
         "Under load": _load(sides, with_charts),
         "Errors": _errors(sides),
@@ -89,7 +92,7 @@ def contents(experiment: Experiment, *, with_charts: bool) -> Contents:
         simulated=verdict.SIMULATED if manifest.simulated else None,
         headline=Cell(*verdict.headline(experiment)),
         summary=verdict.summary(experiment),
-        highlights=level_tables.highlights(sides, changed=changed),
+        highlights=highlights(sides, changed=changed),
         cautions=[Cell(*caution) for caution in verdict.cautions(experiment)],
         regressions=verdict.winner_regressions(experiment),
         losses=listed(losses),
@@ -111,19 +114,14 @@ def _levels(experiment: Experiment, sides: Sides) -> list[Block]:
         if len(sides) == 2
         else level_tables.levels_table(sides[0][1], metrics, sides[0][0].capitalize())
     )
-    main.note = (
+    glossary = (
         "Latency is the time to a whole reply, TTFT the time to its first token, and ITL the gap between "
         "tokens. Half of the requests are within p50, and 95 in 100 within p95."
     )
-    warnings = dict.fromkeys(
-        f"{name.capitalize()}, {at.level}: {text}"
-        for name, levels in sides
-        for at in levels
-        for text in at.warnings
-    )
+    main.note = f"{main.note} {glossary}".strip()
     return [
         main,
-        *(Cell(warning, "warn") for warning in warnings),
+        *(Cell(warning, "warn") for warning in doubts(sides)),
         *level_tables.tier_tables(sides, objective),
         level_tables.calls_table(sides),
         level_tables.limits_table(sides, experiment.config.limits),
@@ -167,8 +165,10 @@ def _knee_words(sides: Sides, knees: list[Level | None]) -> str:
     meaning = "The knee is the load at which throughput levels off, so that more load only adds waiting."
     if not any(knees):
         return f"{meaning} The loads played do not reach it."
-    places = [f"{at or 'not reached'} ({name})" for (name, _), at in zip(sides, knees, strict=True)]
-    return f"{meaning} Here: {listed(places)}."
+    places = [
+        f"{capitalised(name)}: {at or 'not reached'}." for (name, _), at in zip(sides, knees, strict=True)
+    ]
+    return " ".join([meaning, *places])
 
 
 def _errors(sides: Sides) -> list[Block]:
@@ -208,7 +208,7 @@ def _search(experiment: Experiment, with_charts: bool) -> list[Block]:
     return [
         *blocks,
         trial_tables.trade_offs_table(experiment, _TRADE_OFFS),
-        trial_tables.confirmation_table(experiment),
+        proof_tables.confirmation_table(experiment),
     ]
 
 
@@ -217,7 +217,7 @@ def _quality(experiment: Experiment) -> list[Block]:
     changed = outcome and verdict.recommends_change(experiment)
     return [
         verdict.quality_words(outcome.quality)[0] if outcome and changed else None,
-        trial_tables.quality_table(experiment),
+        proof_tables.quality_table(experiment),
     ]
 
 

@@ -70,7 +70,7 @@ def diagnose(experiment: Experiment, flags: Flags, levels: Sequence[LevelSummary
         *_prefix_misses(levels, flags, experiment),
         # Behind a batch limit, throughput goes flat with the GPU half idle.
         *([] if queue else _saturation(levels)),
-        *_floor(levels[0]),
+        *([] if levels[0].stopped_early else _floor(levels[0])),
     ]
 
 
@@ -135,7 +135,8 @@ def _kv_cache(levels: Sequence[LevelSummary], flags: Flags) -> Iterator[Finding]
 def _stalls(levels: Sequence[LevelSummary], flags: Flags) -> Iterator[Finding]:
     for summary in sorted(levels, key=lambda summary: -(summary.itl_ms.get("p99") or 0)):
         usual, tail = summary.itl_ms.get("p50") or 0, summary.itl_ms.get("p99") or 0
-        long_prompts = (summary.mean_prompt_tokens or 0) >= _LONG_PROMPT_TOKENS
+        prompt_tokens = max(call.mean_prompt_tokens or 0 for call in summary.calls.values() or [summary])
+        long_prompts = prompt_tokens >= _LONG_PROMPT_TOKENS
         if summary.achieved_concurrency > 1 and long_prompts and tail > max(_STALL_MS, usual * _STALL_RATIO):
             tokens = flags["max-num-batched-tokens"]
             unchunked = flags.get("enable-chunked-prefill") is False
@@ -148,7 +149,7 @@ def _stalls(levels: Sequence[LevelSummary], flags: Flags) -> Iterator[Finding]:
                 "Long prompts stall other users",
                 f"At {summary.level}, tokens usually come {duration(usual)} apart, but one gap in a hundred "
                 f"lasts {duration(tail)} or more, while the server reads other prompts "
-                f"({whole(summary.mean_prompt_tokens)} tokens on average).",
+                f"({whole(prompt_tokens)} tokens on average).",
                 f"{fix}, at some cost in TTFT. A constraint such as "
                 f"`itl.p99 <= {max(_STALL_MS, round(usual * 3, -1)):.0f}ms` makes the search weigh it.",
             )
@@ -159,6 +160,7 @@ def _prefix_misses(levels: Sequence[LevelSummary], flags: Flags, experiment: Exp
     workload, summary = experiment.config.workload, levels[-1]
     prompt_tokens, hits = summary.mean_prompt_tokens or 0, _engine(summary).prefix_cache_hit_rate
     prefix_tokens = workload.shared_prefix_tokens or len(workload.system_prompt or "") / _CHARS_PER_TOKEN
+    prefix_tokens *= max(1, len(workload.calls))  # a request's tokens are summed over its calls
     shared = min(1, prefix_tokens / prompt_tokens) if prompt_tokens else 0
     title = "The prefix cache misses"
     if flags.get("enable-prefix-caching") is False:
@@ -183,7 +185,7 @@ def _prefix_misses(levels: Sequence[LevelSummary], flags: Flags, experiment: Exp
 
 def _saturation(levels: Sequence[LevelSummary]) -> Iterator[Finding]:
     top, title = levels[-1], "The GPU is saturated"
-    if top.errors.get("http_429") or top.client_limited or not top.requests_per_s:
+    if top.errors.get("http_429") or top.client_limited or top.stopped_early or not top.requests_per_s:
         return
     waiting = top.engine is None or (top.engine.queue_depth_mean or 0) >= 1
     if top.rate and waiting and top.requests_per_s < top.rate * _KEPT_UP:

@@ -1,14 +1,14 @@
 """Tables with a row or a group of rows for each level."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tuner.bench.scoring import excess, levels_of
 from tuner.bench.summary import EngineFigures, Figures, LevelSummary
 from tuner.config.metrics import RATES, TIMINGS, Constraint, Metric
 from tuner.output.regressions import MUCH_WORSE, NOTABLE, badness
 from tuner.output.table import Cell, Table
-from tuner.output.text import MISSING, capitalised, duration, figure, label, percent, whole
+from tuner.output.text import MISSING, duration, figure, label, percent, whole
 
 Sides = Sequence[tuple[str, Sequence[LevelSummary]]]
 """Launches to set side by side, each with its name."""
@@ -60,48 +60,6 @@ def change(metric: Metric, before: float | None, after: float | None) -> Cell:
     return Cell(text, "good" if ratio < 1 / NOTABLE else "quiet")
 
 
-@dataclass(frozen=True)
-class Highlight:
-    """One figure at the heaviest load, for the top of a report."""
-
-    name: str
-    level: str
-    value: str
-    before: str | None = None
-    change: Cell | None = None
-
-
-def highlights(sides: Sides, *, changed: bool) -> list[Highlight]:
-    """The winner's figures beside the baseline's, or with no change to recommend, the first side's alone."""
-    if not sides:
-        return []
-    shown = max(sides[-1 if changed else 0][1], key=lambda summary: summary.level.value)
-    earlier = [at for _, levels in sides[:-1] for at in levels if changed and at.level == shown.level]
-    found = []
-    for metric in (*_COLUMNS[:2], Metric("ttft", "p95"), Metric("output_tokens_per_s")):
-        value, name = shown.value(metric), heading(metric)
-        highlight = Highlight(capitalised(name), str(shown.level), figure(metric, value))
-        for before in (at.value(metric) for at in earlier):
-            highlight = replace(
-                highlight, before=figure(metric, before), change=change(metric, before, value)
-            )
-        found.append(highlight)
-    return found
-
-
-def lesser_losses(sides: Sides, metrics: Sequence[Metric]) -> list[str]:
-    """Each figure that got worse, though by too little for a warning, at the level where it did most."""
-    pairs = [(group[0][1], group[1][1]) for group in by_level(sides) if len(group) == 2]
-    losses = []
-    for metric in metrics if pairs else ():
-        ratios = [badness(metric, old.value(metric), new.value(metric)) or 1 for old, new in pairs]
-        if NOTABLE < max(ratios) <= MUCH_WORSE:
-            old, new = pairs[ratios.index(max(ratios))]
-            extent = change(metric, old.value(metric), new.value(metric)).text
-            losses.append(f"{label(metric)} {extent} at {old.level}")
-    return losses
-
-
 def by_level(sides: Sides) -> Iterator[list[tuple[str, LevelSummary]]]:
     """For each level, the sides that played it."""
     for level in dict.fromkeys(summary.level for _, levels in sides for summary in levels):
@@ -126,6 +84,8 @@ def change_table(sides: Sides, metrics: Sequence[Metric], title: str = "") -> Ta
             (_, old), (_, new) = group
             changes = (change(metric, old.value(metric), new.value(metric)) for metric in metrics)
             table.add("", Cell("change", "quiet"), *changes)
+        else:
+            table.note = "A level with one row was not played by the other side."
     return table
 
 

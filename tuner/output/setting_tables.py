@@ -55,7 +55,7 @@ def experiment_table(experiment: Experiment) -> Table:
             "Objective": verdict.objective_words(config.objective),
             "Constraints": "; ".join(map(str, config.limits)),
             "Loads": ", ".join(map(str, config.workload.levels)),
-            "Workload": _settings({key: workload[key] for key in workload if key not in _LEFT_OUT}),
+            "Workload": _settings(workload),
             "Workload digest": manifest.workload_digest,
             "Seed": str(manifest.seed),
         },
@@ -69,8 +69,9 @@ _LEFT_OUT = ("concurrency", "rate", "speedup", "file", "system_prompt", "request
 def _settings(value: Any) -> str:
     if isinstance(value, Mapping):
         if set(value) == {"min", "max"}:
-            return f"{value['min']} to {value['max']}"
-        return ", ".join(f"{key} {_settings(item)}" for key, item in value.items() if key not in _LEFT_OUT)
+            return " to ".join(dict.fromkeys(map(_settings, value.values())))
+        keys = sorted((key for key in value if key not in _LEFT_OUT), key=lambda key: key != "name")
+        return ", ".join(f"{key} {_settings(value[key])}" for key in keys)
     return "(" + "; ".join(map(_settings, value)) + ")" if isinstance(value, list) else show_value(value)
 
 

@@ -8,13 +8,13 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from tuner.bench.summary import LevelSummary
-from tuner.config.flags import changes, show
 from tuner.config.units import format_seconds
 from tuner.errors import TunerError
 from tuner.experiment.records import Experiment
 from tuner.output import level_tables, trial_tables, verdict
 from tuner.output.exports.deployment import choose
 from tuner.output.exports.shell import launch_command
+from tuner.output.highlights import doubts
 from tuner.output.table import Table
 from tuner.output.text import count, one_line, sentence
 
@@ -34,6 +34,8 @@ def print_result(experiment: Experiment, console: Console) -> None:
         print_table(level_tables.levels_table(sides[0][1], metrics, sides[0][0].capitalize()), console)
     for table in level_tables.tier_tables(sides, objective):
         print_table(table, console)
+    for doubt in doubts(sides):
+        say(console, doubt, "yellow")
     print_table(trial_tables.trade_offs_table(experiment, _TRADE_OFFS), console)
     print_table(trial_tables.flags_table(experiment), console)
     _print_answer(experiment, console)
@@ -78,8 +80,8 @@ def print_levels(levels: Sequence[LevelSummary], console: Console, simulated: bo
                 f"{summary.level}: {failed} ({kinds}). {' | '.join(summary.error_messages)}",
                 "yellow",
             )
-        for warning in summary.warnings:
-            say(console, f"{summary.level}: {warning}", "yellow")
+    for doubt in doubts(sides):
+        say(console, doubt, "yellow")
 
 
 def print_change(
@@ -103,7 +105,6 @@ def _print_title(experiment: Experiment, console: Console) -> None:
 
 
 def _print_answer(experiment: Experiment, console: Console) -> None:
-    outcome = experiment.outcome
     headline, tone = verdict.headline(experiment)
     console.print()
     say(
@@ -113,9 +114,6 @@ def _print_answer(experiment: Experiment, console: Console) -> None:
         say(console, line)
     for caution, tone in verdict.cautions(experiment):
         say(console, caution, _STYLES[tone])
-    if outcome and outcome.winner is None and outcome.trial is not None:
-        flags = changes(experiment.config.baseline_flags, experiment.trial(outcome.trial).flags)
-        say(console, f"Trial {outcome.trial} sets {show(flags)}")
     for regression in verdict.winner_regressions(experiment):
         console.print()
         say(console, f"Warning: {regression}", "yellow")
@@ -161,6 +159,3 @@ def print_table(table: Table, console: Console) -> None:
     console.print(drawn, crop=False)
     if table.note:
         say(console, table.note, "dim")
-
-
-_say, _print_table = say, print_table

@@ -8,11 +8,11 @@ from tuner.bench.summary import LevelSummary
 from tuner.config.flags import FlagValue, changes, show, show_value
 from tuner.config.metrics import Metric
 from tuner.config.units import format_seconds
-from tuner.experiment.records import Effect, Experiment, Measurement, QualityCheck, Trial
+from tuner.experiment.records import Effect, Experiment, Measurement, Trial
 from tuner.output import verdict
 from tuner.output.level_tables import Sides, heading
 from tuner.output.table import Cell, Table
-from tuner.output.text import MISSING, capitalised, duration, figure, listed, number, percent, sentence
+from tuner.output.text import MISSING, capitalised, duration, figure, listed, number
 
 TRADED = (Metric("latency", "p50"), Metric("latency", "p95"), Metric("output_tokens_per_s"))
 
@@ -157,82 +157,53 @@ def fate(launch: Measurement) -> Cell:
 
 
 def trials_table(experiment: Experiment, trials: Sequence[Trial], *, detail: bool) -> Table:
+    """The baseline and the trials given. Changes that all of them share move to the note."""
     config, baseline = experiment.config, experiment.baseline
     name = verdict.subject(config.objective)
     headings = ["trial", name, *(["GPU time"] if detail else []), "result", "changes to the baseline"]
-    note = f"{capitalised(name)} is {verdict.objective_words(config.objective)}, from one launch."
-    if any(trial.state == "stopped" and trial.score for trial in trials):
-        note += " ~ marks an estimate."
-    table = Table("Trials", headings, range(3 if detail else 2), note)
-    for launch in [*([baseline] if baseline else []), *trials]:
-        trial = launch.number if isinstance(launch, Trial) else None
-        result = Cell("winner", "good") if trial is not None and trial == winning_trial(experiment) else None
-        result = result or fate(launch)
-        if (
-            not result.tone
-            and trial is not None
-            and any(test.trial == trial for test in experiment.confirmations)
-        ):
-            result = Cell("finalist")
-        if detail:
-            disturbances = launch.telemetry.disturbances if launch.telemetry else []
-            remarks = [*([launch.failure.fix] if launch.failure else []), *launch.notes, *disturbances]
-            result = Cell(
-                ". ".join(part.rstrip(".") for part in (result.text, *remarks) if part), result.tone
-            )
-        differences = changes(config.baseline_flags, launch.flags)
-        table.add(
-            "baseline" if trial is None else str(trial),
-            ("~" if launch.state == "stopped" and launch.score else "")
-            + score_words(launch.score, config.objective),
-            *([format_seconds(launch.duration_s)] if detail else []),
-            result,
-            show(differences) if differences else "",
-        )
-    return table
-
-
-def confirmation_table(experiment: Experiment) -> Table:
-    objective = experiment.config.objective
-    note = (
-        "Fresh launches on fresh prompts, in alternating order. The headline figures come from these alone."
-    )
-    table = Table(
-        "Confirmation", ["flags", f"{verdict.subject(objective)} of each launch", "problems"], (), note
-    )
-    for test in experiment.confirmations:
-        rows = [("baseline", test.baseline), (f"trial {test.trial}", test.finalist)]
-        for index, (name, launches) in enumerate(row for row in rows if row[1]):
-            problems = dict.fromkeys(fate(launch).text for launch in launches if fate(launch).tone)
-            scores = ", ".join(score_words(launch.score, objective) for launch in launches)
-            table.add(
-                name,
-                scores,
-                Cell("; ".join(problems) or "none", "warn" if problems else "quiet"),
-                opens_group=not index,
-            )
-    return table
-
-
-def quality_table(experiment: Experiment) -> Table:
-    """One row for each distinct comparison, since trials of one precision share theirs."""
-    groups: dict[str, tuple[QualityCheck, list[str]]] = {}
-    for trial in experiment.trials:
-        if (check := trial.quality_check) and check.state != "same":
-            groups.setdefault(check.model_dump_json(), (check, []))[1].append(str(trial.number))
-    readings = [reading for check, _ in groups.values() for reading in (check.baseline, check.candidate)]
-    figures = {
-        name: words
-        for name, words in (("perplexity", number), ("retrieval", percent), ("score", number))
-        if any(getattr(reading, name, None) is not None for reading in readings)
+    layers = [changes(config.baseline_flags, trial.flags) for trial in trials]
+    shared = {
+        flag: value
+        for flag, value in (layers[0].items() if len(layers) > 2 else ())
+        if all((flag, value) in layer.items() for layer in layers)
     }
-    note = "Each pair is the baseline's figure, then the candidate's." if figures else ""
-    table = Table("By precision", ["trials", "result", *figures, "why"], range(2, 2 + len(figures)), note)
-    for check, trials in groups.values():
-        pairs = (
-            " to ".join(words(getattr(reading, name, None)) for reading in (check.baseline, check.candidate))
-            for name, words in figures.items()
+    notes = [
+        *([f"Each trial also sets {show(shared)}."] if shared else []),
+        f"{capitalised(name)} is {verdict.objective_words(config.objective)}, from one launch.",
+        *(["~ marks an estimate."] if any(trial.state == "stopped" for trial in trials) else []),
+    ]
+    table = Table("Trials", headings, range(3 if detail else 2), " ".join(notes))
+    for launch in [*([baseline] if baseline else []), *trials]:
+        own = {
+            flag: value
+            for flag, value in changes(config.baseline_flags, launch.flags).items()
+            if flag not in shared
+        }
+        estimated = launch.state == "stopped" and launch.score
+        table.add(
+            str(launch.number) if isinstance(launch, Trial) else "baseline",
+            f"{'~' if estimated else ''}{score_words(launch.score, config.objective)}",
+            *([format_seconds(launch.duration_s)] if detail else []),
+            _result(launch, experiment, detail),
+            show(own) if own else "",
         )
-        result = Cell(check.state, verdict.quality_words(check)[1])
-        table.add(", ".join(trials), result, *pairs, sentence(check.reason))
     return table
+
+
+def _result(launch: Measurement, experiment: Experiment, detail: bool) -> Cell:
+    result = fate(launch)
+    if isinstance(launch, Trial):
+        if launch.number == winning_trial(experiment):
+            result = Cell("winner", "good")
+        elif not result.tone and any(test.trial == launch.number for test in experiment.confirmations):
+            result = Cell("finalist")
+    if not detail:
+        return result
+    remarks = [
+        # A stopped launch's own note gives the cause.
+        "stopped early" if result.text.startswith("stopped") and launch.notes else result.text,
+        *([launch.failure.fix] if launch.failure else []),
+        *launch.notes,
+        *(launch.telemetry.disturbances if launch.telemetry else []),
+    ]
+    return Cell("; ".join(remark.rstrip(".") for remark in remarks if remark), result.tone)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from tuner.bench.scoring import Violation
-from tuner.config.flags import Flags, changes
+from tuner.config.flags import Flags, changes, show
 from tuner.config.metrics import Metric
 from tuner.experiment.records import Experiment, Gain, QualityCheck
 from tuner.output.regressions import Regression, regressions
@@ -98,7 +98,11 @@ def summary(experiment: Experiment) -> list[str]:
     outcome, objective = experiment.outcome, experiment.config.objective
     if outcome is None:
         return [] if experiment.error else [f"The run is {experiment.state}."]
-    lines = [sentence(outcome.reason)] if outcome.reason else []
+    reason = outcome.reason.removeprefix(f"{headline(experiment)[0]}. ")
+    lines = [sentence(reason)] if reason else []
+    if outcome.winner is None and outcome.trial is not None:
+        flags = changes(experiment.config.baseline_flags, experiment.trial(outcome.trial).flags)
+        lines.append(f"Trial {outcome.trial} sets {show(flags)}.")
     if outcome.gain is None:
         return lines
     interval = interval_words(outcome.gain, objective)
@@ -185,7 +189,7 @@ def cautions(experiment: Experiment) -> list[tuple[str, Tone]]:
     baseline, outcome = experiment.baseline, experiment.outcome
     if experiment.error:
         found.append((sentence(experiment.error), "bad"))
-    if miss := nearest_miss(experiment):
+    if outcome and (miss := nearest_miss(experiment)) and miss not in outcome.reason:
         found.append((miss, "bad"))
     if baseline and baseline.failure:
         found.append(
