@@ -39,9 +39,11 @@ def play(scenario, world, strategy, seed):
 
 
 def until_close(steps):
-    for launches, (regret, spent_s, _) in enumerate(steps):
-        if regret <= CLOSE or launches == MOST_LAUNCHES:
-            return launches, spent_s
+    return next(
+        (launches, spent_s)
+        for launches, (regret, spent_s, _) in enumerate(steps)
+        if regret <= CLOSE or launches == MOST_LAUNCHES
+    )
 
 
 def after(steps, count):
@@ -49,9 +51,11 @@ def after(steps, count):
 
 
 def at_own_end(steps, strategy):
-    for launches, (regret, _, history) in enumerate(steps):
-        if launches == DEFAULT_TRIALS or strategy.is_done(history):
-            return launches, regret
+    return next(
+        (launches, regret)
+        for launches, (regret, _, history) in enumerate(steps)
+        if launches == DEFAULT_TRIALS or strategy.is_done(history)
+    )
 
 
 def measure(name, seeds):

@@ -53,7 +53,9 @@ class Lab:
 
     def invoke(self, *arguments, expect=0):
         result = invoke(*arguments)
-        assert result.returncode == expect, result.stdout + result.stderr
+        assert result.returncode in (expect if isinstance(expect, tuple) else [expect]), (
+            result.stdout + result.stderr
+        )
         return result
 
     def status(self):

@@ -25,7 +25,7 @@ class Gate:
         if self.verdict(launch.flags) is not None:
             return
         baseline = self._study.read().baseline
-        if baseline and baseline.quality:
+        if self._config.quality.command or (baseline and baseline.quality):
             launch.quality = self._read(server, launch)
         check = judge_quality(baseline.quality if baseline else None, launch.quality, self._config)
         self._study.save_quality(precision(launch.flags), check)

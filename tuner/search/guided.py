@@ -12,7 +12,6 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
-from scipy.special import ndtr
 
 from tuner.bench.scoring import score, worst_excess
 from tuner.bench.summary import LevelSummary
@@ -20,7 +19,7 @@ from tuner.config.flags import Flags
 from tuner.config.model import Config
 from tuner.experiment.records import Measurement
 from tuner.search.strategy import History
-from tuner.search.surrogate import Axis, Term, Vector, flag_terms, posterior
+from tuner.search.surrogate import Axis, Belief, Cliffs, Term, Vector, flag_terms, posterior
 from tuner.server.candidates import Candidate, Candidates
 from tuner.server.rules import batch_defaults
 from tuner.server.seam import Environment
@@ -33,6 +32,7 @@ _SLOPE = 0.25  # in proportion to the predicted difference
 _KNOWN_FLAG = 0.03
 _UNKNOWN_FLAG = 0.15
 _INTERACTIONS = 0.04
+_CLIFF = 0.2
 _NOISE = 0.02
 _NOISE_GROWTH = 0.1  # a launch far from the best says less about the best
 _ROUGHER_LIMITS = 3  # tail figures are predicted less well than the score
@@ -69,6 +69,7 @@ class Guided:
         self._axes = [
             Axis.of([flags.get(name, defaults.get(name)) for flags in self._flags]) for name in names
         ]
+        self._cliffs = Cliffs.along(self._axes)
         self._sizes = np.array([_KNOWN_FLAG if model.knows(name) else _UNKNOWN_FLAG for name in names])
 
     def choose(self, history: History, seed: int) -> Candidate:
@@ -117,22 +118,22 @@ class Guided:
             rows, np.array([launch.state == "failed" for _, launch in seen], bool)
         )
         for column in range(1, measured.shape[1]):
-            mean, doubt = self._corrected(column, rows, measured[:, column], noise * _ROUGHER_LIMITS, [])
-            chance *= np.maximum(ndtr(-mean / np.hypot(doubt, _NOISE)), 1e-3 / (1 + np.maximum(mean, 0)))
-        mean, doubt = self._corrected(0, rows, measured[:, 0], noise, pending)
+            excess = self._corrected(column, rows, measured[:, column], noise * _ROUGHER_LIMITS, [])
+            # The floor keeps an order among candidates that all look hopeless.
+            floor = 1e-3 / (1 + np.maximum(excess.means @ excess.weights, 0))
+            chance *= np.maximum(excess.chance_below(0, _NOISE), floor)
+        scores = self._corrected(0, rows, measured[:, 0], noise, pending)
 
         winners = [row for row, launch in seen if launch.feasible and not getattr(launch, "barred", False)]
         leaders = winners + [row for row in pending if chance[row] > 0.5]
         # Until something meets the constraints, any candidate that does is a large gain.
-        best = mean[leaders].min() if leaders else mean[np.argmax(chance)] + 1
-        z = (best - mean) / doubt
-        gain: Vector = doubt * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
-        return np.maximum(gain, 1e-12) * chance
+        best = scores.means[leaders].min(axis=0) if leaders else scores.means[np.argmax(chance)] + 1
+        return np.maximum(scores.expected_drop(best), 1e-12) * chance
 
     def _corrected(
         self, column: int, rows: np.ndarray, measured: Vector, noise: Vector, pending: list[int]
-    ) -> tuple[Vector, Vector]:
-        """One predicted figure, corrected by the measurements, and the doubt that remains."""
+    ) -> Belief:
+        """One predicted figure, corrected by the measurements."""
         predicted = self._predicted[:, column]
         missing = np.isnan(predicted)
         predicted = np.where(missing, 0 if missing.all() else np.median(predicted[~missing]), predicted)
@@ -151,15 +152,11 @@ class Guided:
             Term(1, np.outer(missing, missing[observed]).astype(float), missing.astype(float)),
             *flag_terms(self._axes, list(self._sizes * roughness), _INTERACTIONS * roughness, observed),
         ]
-        gap, doubt = posterior(terms, observed, measured - predicted[rows], noise)
-        return predicted + gap, doubt
+        return posterior(predicted, terms, self._cliffs, _CLIFF, observed, measured, noise)
 
     def _chance_of_starting(self, rows: np.ndarray, failed: np.ndarray) -> Vector:
         """Regression on +1 for a crash and -1 for a clean launch, from a prior that trusts the simulator."""
         prior = np.where(np.isnan(self._predicted).all(axis=1), 0.3, -1.0)
-        terms = flag_terms(self._axes, [0.25] * len(self._axes), 0.5, rows)
-        gap, doubt = posterior(
-            terms, rows, np.where(failed, 1.0, -1.0) - prior[rows], np.full(len(rows), 0.1)
-        )
-        chance: Vector = ndtr(-(prior + gap) / np.hypot(doubt, 0.2)) ** 2
-        return chance
+        terms = flag_terms(self._axes, [0.1] * len(self._axes), 0.3, rows)
+        outcomes, noise = np.where(failed, 1.0, -1.0), np.full(len(rows), 0.1)
+        return posterior(prior, terms, self._cliffs, 1.5, rows, outcomes, noise).chance_below(0, 0.2) ** 2

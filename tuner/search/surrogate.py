@@ -1,11 +1,18 @@
-"""A Gaussian process over a fixed set of candidates, which learns how much each flag matters."""
+"""A Gaussian process over a fixed set of candidates, which learns how much each flag matters.
 
+Servers also have cliffs: a flag switches the attention back end, or a batch outgrows its CUDA graph. A
+smooth model that has seen none would stop looking for them. So the belief is a mixture, with one part
+for each region where a cliff may lie. Each part is a rank-one update of the same process.
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtr
 
 from tuner.config.flags import FlagValue, show_value
 
@@ -16,6 +23,10 @@ _REACH = 0.6  # of a numeric flag's range, over which its effect stays alike
 _ALIKE = 0.6  # in interactions, between candidates that differ in one flag
 _SCALES = (1 / 3, 1, 3, 9)
 _SCALE_DOUBT = 1.1  # the prior's spread on the log of a term's size
+_MOST_CUTS = 7  # of one flag's range
+_MOST_PAIRS = 2000
+_MOST_PARTS = 64
+_CLIFF_CHANCES = (0.4, 0.3, 0.3)  # of none, of one set by one flag, and of one set by two
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,55 @@ class Axis:
         distance = np.abs(self.positions[:, None] - self.positions[rows])
         return np.exp(-distance / _REACH) if self.ordered else (distance == 0).astype(float)
 
+    def sides(self) -> list[NDArray[np.bool_]]:
+        """The candidates on either side of each place where this flag's values can be cut in two."""
+        values = np.unique(self.positions)
+        cuts = values[1:] if self.ordered or len(values) <= 2 else values
+        cuts = cuts[:: -(-len(cuts) // _MOST_CUTS) or 1]
+        inside = [self.positions >= cut if self.ordered else self.positions == cut for cut in cuts]
+        return [side for mask in inside for side in (mask, ~mask)]
+
+
+@dataclass(frozen=True)
+class Cliffs:
+    """Where a cliff may lie: a column for each region, the first being empty, and its prior chance."""
+
+    regions: NDArray[np.bool_]
+    log_chances: Vector
+
+    @classmethod
+    def along(cls, axes: Sequence[Axis]) -> Self:
+        sides = [axis.sides() for axis in axes]
+        pairs = [pair for both in itertools.combinations(sides, 2) for pair in itertools.product(*both)]
+        kinds = (
+            [np.zeros(len(axes[0].positions), bool)],
+            [side for own in sides for side in own],
+            [one & other for one, other in pairs[:: len(pairs) // _MOST_PAIRS + 1]],
+        )
+        chances = [
+            chance / len(kind) for chance, kind in zip(_CLIFF_CHANCES, kinds, strict=True) for _ in kind
+        ]
+        return cls(np.array([region for kind in kinds for region in kind]).T, np.log(chances))
+
+
+@dataclass(frozen=True)
+class Belief:
+    """A mixture of normal distributions: a row for each candidate, and a column for each part."""
+
+    means: Vector
+    doubts: Vector
+    weights: Vector
+
+    def chance_below(self, limit: float, noise: float) -> Vector:
+        chance: Vector = ndtr((limit - self.means) / np.hypot(self.doubts, noise)) @ self.weights
+        return chance
+
+    def expected_drop(self, best: Vector) -> Vector:
+        """Expected improvement on `best`, which has a value for each part."""
+        z = (best - self.means) / self.doubts
+        drop: Vector = self.doubts * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)) @ self.weights
+        return drop
+
 
 @dataclass(frozen=True)
 class Term:
@@ -61,23 +121,44 @@ def flag_terms(axes: Sequence[Axis], sizes: Sequence[float], together: float, ro
     ]
 
 
-def posterior(terms: Sequence[Term], rows: Rows, values: Vector, noise: Vector) -> tuple[Vector, Vector]:
-    """The mean and standard deviation at every candidate.
+def posterior(
+    prior: Vector,
+    terms: Sequence[Term],
+    cliffs: Cliffs,
+    height: float,
+    rows: Rows,
+    values: Vector,
+    noise: Vector,
+) -> Belief:
+    """What to believe of every candidate. A cliff is expected to add `height`, give or take as much.
 
-    `values` belong to the first of `rows`. Any further rows are being measured: they narrow the doubt
-    around them, so that parallel workers spread out, but do not move the mean.
+    `values` were measured at the first of `rows`. Any further rows are being measured: they narrow the
+    doubt around them, so that parallel workers spread out, but do not move the means.
     """
     known = len(values)
-    blocks = np.array([term.covariance[rows] for term in terms])
-    sizes = _fit_sizes(
-        np.array([term.size for term in terms]), blocks[:, :known, :known], values, noise[:known]
-    )
+    gaps = values - prior[rows[:known]]
+    blocks = np.array([term.covariance[rows[:known], :known] for term in terms])
+    sizes = _fit_sizes(np.array([term.size for term in terms]), blocks, gaps, noise[:known])
     cross = np.tensordot(sizes**2, np.array([term.covariance for term in terms]), 1)
-    prior = sum(size**2 * term.variance for size, term in zip(sizes, terms, strict=True))
+    variance = sum(size**2 * term.variance for size, term in zip(sizes, terms, strict=True))
     covariance = cross[rows] + np.diag(noise**2)
-    mean = cross[:, :known] @ np.linalg.solve(covariance[:known, :known], values)
-    explained = np.einsum("ij,ji->i", cross, np.linalg.solve(covariance, cross.T))
-    return mean, np.sqrt(np.maximum(prior - explained, 1e-8))
+    inverse = np.linalg.inv(covariance[:known, :known])
+    smooth = prior + cross[:, :known] @ (inverse @ gaps)
+    variance = np.maximum(variance - np.einsum("ij,ji->i", cross, np.linalg.solve(covariance, cross.T)), 1e-8)
+
+    seen = cliffs.regions[rows[:known]].astype(float)
+    pulls = inverse @ seen
+    precisions = np.einsum("ij,ij->j", seen, pulls) + height**-2
+    heights = (gaps @ pulls + 1 / height) / precisions
+    evidence = cliffs.log_chances + (precisions * heights**2 - np.log(precisions)) / 2
+    parts = np.argsort(-evidence, kind="stable")[:_MOST_PARTS]
+    weights = np.exp(evidence[parts] - evidence.max())
+    exposure = cliffs.regions[:, parts] - cross[:, :known] @ pulls[:, parts]
+    return Belief(
+        means=smooth[:, None] + exposure * heights[parts],
+        doubts=np.sqrt(variance[:, None] + exposure**2 / precisions[parts]),
+        weights=weights / weights.sum(),
+    )
 
 
 def _fit_sizes(expected: Vector, blocks: Vector, values: Vector, noise: Vector) -> Vector:

@@ -1,0 +1,127 @@
+"""The search's choices, on a server in virtual time whose truth the simulator does not know."""
+
+import contextlib
+import io
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+
+from tests.search.noisy import NoisyLauncher
+from tuner.experiment.folder import Folder
+from tuner.experiment.store import read_experiment
+from tuner.search.job import Options
+from tuner.search.progress import Progress
+from tuner.search.runs import start
+from tuner.server.seam import Failure, LaunchError
+from tuner.server.setup import prepare
+
+SPACE = {
+    "max-num-seqs": {"min": 4, "max": 512},
+    "max-num-batched-tokens": [512, 1024, 2048, 4096],
+    "kv-cache-dtype": ["auto", "fp8"],
+}
+
+
+@pytest.fixture
+def virtual(lab):
+    server = {"launcher": "simulated", "flags": {"max-model-len": 8192}}
+    return lab.set(model="Qwen/Qwen3-14B", server=server, search=SPACE, baseline={}, sampler="guided")
+
+
+def run_against(lab, slowness, noise=0.0, crashes=lambda flags: False):
+    class Crashing(NoisyLauncher):
+        @contextlib.contextmanager
+        def launch(self, flags, log, seed):
+            if crashes(flags):
+                raise LaunchError(Failure(cause="out_of_memory", blame="flags", evidence="scripted"))
+            with super().launch(flags, log, seed) as server:
+                yield server
+
+    setup, folder = prepare(lab.path), Folder(lab.out.with_name(f"run-{lab.config.get('seed')}"))
+    launcher = Crashing(setup.launcher, noise, slowness)
+    start(replace(setup, launcher=launcher), folder, Options(), Progress(Console(file=io.StringIO())))
+    return read_experiment(str(folder.path))
+
+
+@pytest.mark.parametrize("sampler", ["guided", "tpe", "random"])
+def test_a_resumed_search_equals_an_unbroken_one(virtual, sampler):
+    virtual.set(sampler=sampler, budget={"trials": 8, "exhaust": True}).run()
+    unbroken = [(trial["flags"], trial["score"]) for trial in virtual.status()["trials"]]
+    virtual.out = virtual.out.with_name("broken")
+    virtual.run("--trials", 4)
+    virtual.resume("--trials", 8)
+    assert [(trial["flags"], trial["score"]) for trial in virtual.status()["trials"]] == unbroken
+    assert len({str(flags) for flags, _ in unbroken}) == 8
+
+
+def test_the_search_finds_a_gain_in_a_flag_that_the_simulator_does_not_know_and_then_stops(virtual):
+    ngram = {"method": "ngram", "num_speculative_tokens": 4}
+    virtual.set(search=SPACE | {"speculative-config": ["none", ngram]})
+    run = run_against(virtual, lambda flags: 0.7 if "speculative-config" in flags else 1)
+    assert run.outcome.winner["speculative-config"] == ngram
+    assert len(run.trials) < 20
+    assert "unlikely to gain" in run.search_notes[-1]
+
+
+def test_the_search_recovers_when_the_simulator_is_wrong(virtual):
+    virtual.set(workload={"concurrency": 32, "requests": 32}, budget={"trials": 12})
+    run = run_against(virtual, lambda flags: flags.get("max-num-seqs", 256) ** 0.2)
+    assert run.outcome.winner["max-num-seqs"] == 4
+
+
+@pytest.mark.parametrize("sampler", ["guided", "tpe"])
+def test_late_trials_avoid_the_half_of_the_space_that_crashes(virtual, sampler):
+    late = []
+    for seed in range(3):
+        virtual.set(
+            sampler=sampler, seed=seed, budget={"trials": 16, "exhaust": True}, baseline={"max-num-seqs": 2}
+        )
+        run = run_against(virtual, lambda flags: 1, 0.02, crashes=lambda flags: flags["max-num-seqs"] >= 64)
+        late += [trial.state == "failed" for trial in run.trials[8:]]
+    assert sum(late) / len(late) < 0.3
+
+
+def test_what_cannot_fit_is_skipped_without_a_launch(virtual):
+    virtual.set(search={"gpu-memory-utilization": [0.3, 0.9]}, sampler="grid").run()
+    assert [trial["flags"]["gpu-memory-utilization"] for trial in virtual.status()["trials"]] == [0.9]
+    assert any("Skipped 1" in note for note in virtual.status()["search_notes"])
+
+
+def test_a_model_that_cannot_be_simulated_falls_back_to_tpe_and_says_so(lab):
+    assert "falls back to constrained TPE" in lab.set(sampler="guided").run("--trials", 1).stderr
+
+
+def test_the_luckiest_of_equal_candidates_is_not_called_a_gain(virtual):
+    outcomes = []
+    for seed in range(4):
+        virtual.set(sampler="random", seed=seed, budget={"trials": 8}, confirm={"launches": 4})
+        outcomes.append(run_against(virtual, lambda flags: 1, noise=0.05).outcome)
+    assert any(outcome.gain for outcome in outcomes), "some finalist should have looked better"
+    assert [(outcome.verdict, outcome.winner) for outcome in outcomes] == [
+        ("keep-baseline", {"max-model-len": 8192})
+    ] * 4
+
+
+def test_a_sure_gain_under_two_percent_keeps_the_baseline(virtual):
+    speeds = iter([1, 0.9])  # the one trial is lucky, and every later launch tells the truth
+    virtual.set(budget={"trials": 1}, confirm={"launches": 4})
+    outcome = run_against(virtual, lambda flags: next(speeds, 0.99 if "max-num-seqs" in flags else 1)).outcome
+    assert outcome.gain.low == pytest.approx(0.01)
+    assert outcome.verdict == "keep-baseline"
+
+
+def test_a_finalist_with_no_gain_wins_where_the_baseline_breaks_a_constraint(virtual):
+    virtual.set(
+        budget={"trials": 1}, confirm={"launches": 2}, objective="throughput", constraints=["throughput >= 8"]
+    )
+    outcome = run_against(virtual, lambda flags: 1.24 if "max-num-seqs" in flags else 1.26).outcome
+    assert outcome.gain.estimate < 0.02
+    assert outcome.verdict == "improved"
+
+
+def test_the_time_budget_keeps_room_for_confirmation(virtual):
+    virtual.set(sampler="random", budget={"time": "1h", "exhaust": True}, confirm={"launches": 4})
+    run = run_against(virtual, lambda flags: 0.8 if "max-num-seqs" in flags else 1)
+    assert 3000 < run.gpu_time_s <= 3600
+    assert (run.outcome.confirmed, len(run.confirmations[0].finalist)) == (True, 4)
