@@ -73,6 +73,7 @@ def test_a_named_phase_repeats_its_text(scripted, config):
     with scripted.serve() as url:
         runs = [invoke("bench", config(), "--url", url, "--phase", "a") for _ in range(2)]
     assert "Every constraint is met." in runs[0].stdout
+    assert "Inside the engine" in runs[0].stdout
     assert len({str(request["body"]) for request in scripted.requests()}) == 4
 
 

@@ -90,6 +90,10 @@ def test_only_lag_that_matters_makes_a_level_client_limited(ttft_s, stalls_s, li
     assert summary(result(records, client_stalls_s=stalls_s)).client_limited == limited
 
 
+def test_too_few_requests_for_the_users_are_warned_of():
+    assert any("cannot keep 8 users busy" in own for own in summary(result([request()] * 7)).warnings)
+
+
 def test_a_saturated_client_is_limited():
     assert summary(result([request()], client_cpu_share=0.97)).client_limited
 

@@ -35,8 +35,9 @@ def vllm_bench_serve(rig, url, target):
 
 def test_lengths_are_exact_and_figures_agree_with_vllm_bench_serve(sleeper_rig, tmp_path):
     shape = {"model": sleeper_rig.model, "concurrency": USERS, "prompt_tokens": PROMPT_TOKENS}
-    # Slow steps keep a busy machine's delays well under the tolerance.
-    with sleeper_rig.serve(env={"SLEEPER_STEP_MS": "40"}) as url:
+    # With slow steps and quick prefill, neither a busy machine nor the luck of which prompts are batched
+    # together moves a figure by as much as the tolerance.
+    with sleeper_rig.serve(env={"SLEEPER_STEP_MS": "40", "SLEEPER_TOKEN_MS": "0.01"}) as url:
         [prefixed] = play_levels(url, "prefix", **shape, requests=32, shared_prefix_tokens=768, warmup=True)
         [chat] = play_levels(url, "chat", **shape | {"concurrency": 1}, requests=3, turns=3)
         theirs = vllm_bench_serve(sleeper_rig, url, tmp_path / "theirs.json")

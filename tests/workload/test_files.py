@@ -103,6 +103,11 @@ def test_plain_text_is_one_prompt_a_line(saved):
     assert [row.messages[0]["content"] for row in rows] == prompts
 
 
+def test_a_single_column_of_prompts_may_hold_commas(saved):
+    rows = read_rows(saved('Prompt\nOne, two\n"Three, ""four"""\n'), [])
+    assert [row.messages[0]["content"] for row in rows] == ["One, two", 'Three, "four"']
+
+
 def test_a_sharegpt_conversation_is_a_chat_with_its_recorded_history(saved):
     said = [("gpt", "cut off"), ("human", "Hi"), ("gpt", "word " * 8), ("human", "More"), ("gpt", "four" * 5)]
     rows = [{"conversations": [{"from": who, "value": text} for who, text in said]}, {"conversations": []}]

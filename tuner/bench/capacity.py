@@ -58,7 +58,9 @@ def find_capacity(
         load = min(max(1, round(load)), MAX_USERS) if users else float(f"{load:.3g}")
         if load not in played:
             announce(level := Level(lowest.kind, load))
-            played[load] = summarise([server.play(workload.plan(level, phase))], config)
+            # A count that was set for the config's levels may be too small to keep this many users busy.
+            requests = max(config.workload.requests_at(level), round(load)) if users else None
+            played[load] = summarise([server.play(workload.plan(level, phase, requests))], config)
         return load
 
     def overloaded() -> list[float]:
@@ -69,7 +71,8 @@ def find_capacity(
         bend = knee(list(played.values()))
         # With only an error limit, a full server queues until requests time out, which proves little.
         settled = bend and (overloaded() or (not timed and top >= _FAR_BEYOND_KNEE * bend.value))
-        if settled or played[top].stopped_early or not played[top].succeeded:
+        outrun = sum(summary.client_limited for summary in list(played.values())[-2:]) == 2
+        if settled or outrun or played[top].stopped_early or not played[top].succeeded:
             break
         top = play(2 * top)
     for _ in range(_MOST_HALVINGS):

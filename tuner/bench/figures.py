@@ -38,6 +38,7 @@ def summarise(results: Sequence[LevelResult], config: Config) -> LevelSummary:
         *(f"The client was the bottleneck: {lag}. Give it a core of its own." for lag in lags[:1]),
         *(warning for result in results for warning in result.warnings),
         *_doubts(records, cold),
+        *_idle_users(results[0]),
         *(warning for metric in judged if (warning := _thin_tail(records, metric))),
     ]
     load: dict[str, Any] = {level.kind: level.value}
@@ -147,6 +148,12 @@ def _doubts(records: Sequence[RequestRecord], cold: Sequence[RequestRecord]) -> 
         )
     if (failed := sum(bool(own.error) for own in cold)) and not any(own.error for own in records):
         yield f"{failed} of the {len(cold)} cold-start requests failed. They are not in the error rate."
+
+
+def _idle_users(result: LevelResult) -> Iterable[str]:
+    level, requests = result.level, len(result.records)
+    if level.kind == "concurrency" and requests < level.value and not (result.cold or result.stopped_early):
+        yield f"With no warm-up, {requests} requests cannot keep {level} busy. Raise workload.requests."
 
 
 def _thin_tail(records: Sequence[RequestRecord], metric: Metric) -> str | None:

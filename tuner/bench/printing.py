@@ -7,11 +7,15 @@ from rich.console import Console
 
 from tuner.bench.once import CapacityFound, Outcome
 from tuner.config.workload import Level
-from tuner.output.terminal import print_levels
+from tuner.output.level_tables import cold_start_table, engine_table
+from tuner.output.terminal import print_levels, print_table
 
 
 def print_outcome(outcome: Outcome, console: Console) -> None:
     print_levels(outcome.levels, console, simulated=outcome.simulated)
+    for table in (cold_start_table, engine_table):
+        print_table(table([("", outcome.levels)]), console)
+    console.print()
     if outcome.kv_cache_tokens:
         console.print(f"The KV cache holds {outcome.kv_cache_tokens:,} tokens.")
     if outcome.capacity:

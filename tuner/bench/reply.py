@@ -18,7 +18,7 @@ class Reply:
     """Fed bytes as they arrive, in any pieces. `over` says that nothing more is needed."""
 
     def __init__(self, name: str, sent_s: float) -> None:
-        self._name, self._sent_s = name, sent_s
+        self._name, self.sent_s = name, sent_s
         self._partial = b""
         self._stray = b""  # whatever was not an event, in case it is the server's complaint
         self._chunks_s = array("d")
@@ -57,7 +57,7 @@ class Reply:
         error, message = failure or (None, None)
         return CallRecord(
             self._name,
-            self._sent_s,
+            self.sent_s,
             now_s,
             np.array(chunks_s),
             prompt_tokens,
@@ -84,7 +84,7 @@ class Reply:
                 self._stray = (self._stray + line)[:_KEPT_BYTES]
             return
         try:
-            self._event(from_json(line[5:]), now_s)
+            self._event(from_json(line[5:], cache_strings="keys"), now_s)
         except (ValueError, AttributeError, TypeError, LookupError):
             self._odd_event(line[5:].strip(), now_s)
 

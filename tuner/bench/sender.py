@@ -7,6 +7,7 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import aiohttp
 
@@ -78,9 +79,12 @@ class Sender:
         return time.perf_counter() - self._origin_s
 
     def _session(self) -> aiohttp.ClientSession:
+        # On loopback each request gets a new connection, which cannot race with the server closing an old
+        # one. Connecting there is the client's own work, so the clock starts when the request is written.
         access = self._access
-        # On loopback a new connection is all but free, and cannot race with the server closing an old one.
         fresh = access.loopback and not access.tls
+        trace = aiohttp.TraceConfig()
+        trace.on_request_chunk_sent.append(self._written)
         connector = aiohttp.TCPConnector(
             limit=0,
             ssl=access.tls or True,
@@ -92,7 +96,11 @@ class Sender:
             headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **access.headers},
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
+            trace_configs=[trace] if fresh else None,
         )
+
+    async def _written(self, _session: object, context: SimpleNamespace, _chunk: object) -> None:
+        context.trace_request_ctx["reply"].sent_s = self._now_s()
 
     def _dispatch(self, session: aiohttp.ClientSession) -> None:
         if self._abandoned:
@@ -170,7 +178,10 @@ class Sender:
     async def _stream(self, session: aiohttp.ClientSession, body: bytes, reply: Reply) -> None:
         url, proxy = f"{self._access.url}/v1/chat/completions", self._access.proxy
         payload = body if len(body) < _LARGE_BODY else io.BytesIO(body)
-        async with session.post(url, data=payload, proxy=proxy, allow_redirects=False) as response:
+        context = {"reply": reply}
+        async with session.post(
+            url, data=payload, proxy=proxy, allow_redirects=False, trace_request_ctx=context
+        ) as response:
             if (status := response.status) != 200:
                 text = b""
                 with suppress(aiohttp.ClientError):
@@ -179,14 +190,9 @@ class Sender:
                 kind = "http_429" if status == 429 else f"http_{status // 100}xx"
                 reply.fail(kind, f"HTTP {status}: {complaint(text)}")
                 return
-            read, feed, clock, origin_s = (
-                response.content.readany,
-                reply.feed,
-                time.perf_counter,
-                self._origin_s,
-            )
+            read = response.content.readany
             while not reply.over and (data := await read()):
-                feed(data, clock() - origin_s)
+                reply.feed(data, time.perf_counter() - self._origin_s)
             if not response.content.at_eof():
                 async with asyncio.timeout(_LINGER_S):
                     await read()

@@ -1,5 +1,6 @@
 """Token counts and the context length, from the server itself."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,16 @@ import httpx
 from tuner.bench.access import Access
 from tuner.server.seam import Endpoint
 
+_TIMEOUT_S = 15
+_JSON = {"Content-Type": "application/json"}
+
 
 class TokenCounter:
     """Each answer is None where the server cannot say."""
 
     def __init__(self, client: httpx.Client, model: str) -> None:
         self._client, self._model = client, model
+        self._hung = False
 
     def text(self, text: str) -> int | None:
         return self._count({"prompt": text, "add_special_tokens": False})
@@ -33,9 +38,15 @@ class TokenCounter:
         return len(tokens) if isinstance(tokens := answer.get("tokens"), list) else None
 
     def _ask(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        if self._hung:
+            return {}
         try:
-            answer = self._client.request(method, path, json=body).raise_for_status().json()
-        except (httpx.HTTPError, ValueError):
+            # Escaped, since a file's text may hold half a character, which UTF-8 cannot carry.
+            content = json.dumps(body) if body else None
+            response = self._client.request(method, path, content=content, headers=_JSON, timeout=_TIMEOUT_S)
+            answer = response.raise_for_status().json()
+        except (httpx.HTTPError, ValueError) as error:
+            self._hung = isinstance(error, httpx.TimeoutException)
             return {}
         return answer if isinstance(answer, dict) else {}
 

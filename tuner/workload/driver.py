@@ -33,7 +33,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, with no tie to 
 @dataclass(frozen=True, slots=True, eq=False)
 class Send:
     request: Request
-    start_s: float  # latency and `timeout` count from here; in an open loop it is the intended time
+    start_s: float  # `timeout` counts from here. In an open loop it is the intended time, and starts latency
     measured: bool
     cold: bool
     later: tuple[Request, ...]  # the rest of the chat
@@ -109,7 +109,7 @@ class Driver:
         """Takes a request that has ended, well or badly. Call it in the order that they end."""
         if self.done:
             return
-        record = RequestRecord(send.start_s, calls, send.request.tier)
+        record = RequestRecord(calls[0].sent_s if self._users else send.start_s, calls, send.request.tier)
         now_s, result = calls[-1].ended_s, self._result
         cycle_s = now_s - send.start_s + send.request.think_s
         self._open -= 1

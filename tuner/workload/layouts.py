@@ -18,6 +18,7 @@ _READ_CHARACTERS = 1 << 18
 _TOO_LONG = f"this row is over {_LONGEST_ROW >> 20} MiB, or a quote in it is never closed."
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*\n)*")
 _UNFINISHED_CHARACTERS = 16  # an error this near the buffer's end may be a value cut short
+_NO_DELIMITER = "\x1f"  # in a table of one column, a comma is part of the text
 _WRAPPERS = ("data", "requests", "prompts", "rows")
 
 
@@ -79,7 +80,7 @@ def find_header(line: str, first: bool) -> tuple[list[str], str] | None:
         prompts = "prompt" in names and (first or "output_tokens" in names)
         lengths = "prompt_tokens" in names or "input_length" in names
         if (short and (prompts or lengths)) or (lengths and "output_tokens" in names and len(cells) <= 8):
-            return cells, delimiter
+            return cells, delimiter if len(cells) > 1 else _NO_DELIMITER
     return None
 
 

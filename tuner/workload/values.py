@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 _MOST_TOKENS = 10_000_000
@@ -19,7 +19,8 @@ _DATE_FORMATS = (
     *("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%Y %b %d"),
 )
 _WEEKDAY_OR_ORDINAL = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|\bat\b", re.I)
-_EPOCH_DAY = datetime(1970, 1, 1).toordinal()
+_EPOCH = datetime(1970, 1, 1)
+_EPOCH_UTC = _EPOCH.replace(tzinfo=UTC)
 
 
 def parse_count(value: Any, what: str) -> int:
@@ -62,11 +63,13 @@ class Clock:
         return number / (1e3 if number < 1e14 else 1e6 if number < 1e17 else 1e9)
 
     def _moment_s(self, text: str) -> float:
-        with suppress(ValueError):
+        try:
             moment = datetime.fromisoformat(text)
-            if moment.tzinfo:
-                return moment.timestamp()
-            return (moment.toordinal() - _EPOCH_DAY) * _DAY_S + _since_midnight_s(moment)
+        except ValueError:
+            return self._spelt_out_s(text)
+        return (moment - (_EPOCH_UTC if moment.tzinfo else _EPOCH)).total_seconds()
+
+    def _spelt_out_s(self, text: str) -> float:
         if not (match := _TIME_OF_DAY.search(text)):
             raise _unreadable(text)
         hours, minutes, seconds, half, sign, zone_hours, zone_minutes = match.groups()
@@ -86,17 +89,13 @@ class Clock:
         days = {}
         for layout in _DATE_FORMATS:
             with suppress(ValueError):
-                days[layout] = datetime.strptime(words, layout).toordinal() - _EPOCH_DAY
+                days[layout] = (datetime.strptime(words, layout) - _EPOCH).days
         if not days:
             raise _unreadable(text)
         readings = list(days.values())
         steps = [day - before for day in readings for before in self._readings]
         self._day = self._day + min(steps, key=abs) if steps else readings[0]
         self._date, self._readings = date, readings
-
-
-def _since_midnight_s(moment: datetime) -> float:
-    return moment.hour * 3600 + moment.minute * 60 + moment.second + moment.microsecond / 1e6
 
 
 def _unreadable(value: Any) -> ValueError:
