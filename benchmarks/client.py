@@ -15,6 +15,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.bench.rival import vllm_bench_serve
 from tests.rigs.rig import SleeperRig
 from tests.scripted.control import Scripted
 
@@ -57,28 +58,12 @@ def ours(url, folder, **workload):
 
 
 def theirs(rig, url, folder):
-    options = {
-        "backend": "openai-chat",
-        "endpoint": "/v1/chat/completions",
-        "base-url": url,
-        "model": Scripted.model,
-        "tokenizer": rig.model,
-        "dataset-name": "random",
-        "random-input-len": SHAPE["prompt_tokens"],
-        "random-output-len": SHAPE["output_tokens"],
-        "num-prompts": SHAPE["requests"],
-        "max-concurrency": SHAPE["concurrency"],
-        "metric-percentiles": "50,95",
-        "result-filename": folder / "theirs.json",
-    }
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    _, cost = run([*rig.command, "bench", "serve", *flags, "--save-result", "--disable-tqdm"], folder)
+    _, cost = run(vllm_bench_serve(rig, url, Scripted.model, SHAPE, folder / "theirs.json"), folder)
     result = json.loads((folder / "theirs.json").read_text())
     if result["completed"] != SHAPE["requests"]:
         sys.exit(f"vllm bench serve completed only {result['completed']} requests")
-    return {
-        f"{name}_ms": {p: result[f"{p}_{name}_ms"] for p in ("p50", "p95")} for name in ("ttft", "tpot")
-    }, cost
+    ttft_ms = {"p50": result["p50_ttft_ms"], "p95": result["p95_ttft_ms"]}
+    return {"ttft_ms": ttft_ms, "tpot_ms": {"p50": result["p50_tpot_ms"]}}, cost
 
 
 def server(folder, **script):

@@ -88,6 +88,13 @@ def test_a_hung_server_ends_the_level_and_shows_why(warmup):
     assert result.elapsed_s < 240
 
 
+def test_a_server_that_admits_50_of_60_users_reads_about_a_sixth_refused():
+    result = VirtualServer(admits=50).play(plan_of(concurrency=60))
+    served = sum(not record.error for record in result.records)
+    assert served / len(result.records) == pytest.approx(5 / 6, abs=0.05)
+    assert served / result.duration_s == pytest.approx(50, rel=0.05)
+
+
 def test_quick_refusals_are_all_counted():
     result = VirtualServer(0.001, error="http_429").play(plan_of(concurrency=8, requests=100))
     assert (len(result.records), result.stopped_early) == (100, False)

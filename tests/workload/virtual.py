@@ -21,14 +21,18 @@ def plan_of(phase="test", **settings):
 
 
 class VirtualServer:
-    def __init__(self, service_s=1.0, slots=10_000, error=None):
+    def __init__(self, service_s=1.0, slots=10_000, error=None, admits=math.inf):
         self._service_s, self._slots, self._error = service_s, slots, error
+        self._admits = admits
         self.sends, self.open_after_each = [], []
 
     def play(self, plan, stop=None):
         driver, now_s, free_s, ending = Driver(plan, stop), 0, [0] * self._slots, []
         while not driver.done:
             for send in driver.due(now_s):
+                if len(ending) >= self._admits:
+                    driver.finish(send, [CallRecord("", now_s, now_s, np.empty(0), error="http_429")])
+                    continue
                 begun_s = max(now_s, heapq.heappop(free_s))
                 heapq.heappush(free_s, begun_s + self._service_s)
                 heapq.heappush(ending, (begun_s + self._service_s, len(self.sends), begun_s, send))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _HUNG_ERRORS = ("timeout", "stalled")
 _HUNG_REQUESTS = 3
 _HUNG_S = 10
-_PAUSE_AFTER_FAILURE_S = 0.05  # or a refused user would spin for as long as the others take
+_SHORTEST_BACKOFF_S = 0.05  # while no request has succeeded
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, with no tie to a user's start time
 
 
@@ -63,6 +63,7 @@ class Driver:
         self._ended_since_measuring = 0
         self._busy_s = 0.0
         self._last_success_s = 0.0
+        self._success_took_s = 0.0
         self._hung: list[tuple[RequestRecord, bool]] = []  # since the last success, and whether measured
         self.measuring_since_s: float | None = None
         self.done = False
@@ -111,7 +112,11 @@ class Driver:
             return
         record = RequestRecord(calls[0].sent_s if self._users else send.start_s, calls, send.request.tier)
         now_s, result = calls[-1].ended_s, self._result
-        cycle_s = now_s - send.start_s + send.request.think_s
+        failed, taken_s = record.error is not None, now_s - send.start_s
+        pause_s = send.request.think_s + (self._backoff_s(taken_s) if failed else 0)
+        cycle_s = taken_s + pause_s
+        if not failed:
+            self._success_took_s = taken_s
         self._open -= 1
         self._ended_since_measuring += self.measuring_since_s is not None
         result.elapsed_s = now_s
@@ -128,8 +133,6 @@ class Driver:
             abandon = self._stop is not None and self._stop(record)
             self.done = abandon or len(result.records) == self._plan.measured
         self._watch_for_hang(record, send.measured)
-        failed = record.error is not None
-        pause_s = max(send.request.think_s, _PAUSE_AFTER_FAILURE_S * (failed and not self._counting))
         if self._users or (send.later and not failed):
             self._queue(now_s + pause_s, () if failed else send.later)
 
@@ -141,6 +144,12 @@ class Driver:
 
     def _queue(self, due_s: float, turns: tuple[Request, ...] = ()) -> None:
         heapq.heappush(self._slots, _Slot(due_s, next(self._order), turns, False))
+
+    def _backoff_s(self, taken_s: float) -> float:
+        """A refused user waits as long as an answer takes, or a few would send nearly all the requests."""
+        if not self._plan.warmup:
+            return 0
+        return max(0, (self._success_took_s or _SHORTEST_BACKOFF_S * (not self._counting)) - taken_s)
 
     def _hasten_ramp(self, now_s: float, cycle_s: float) -> None:
         """Now that one cycle's length is known, the users still to start are spread over one more."""
