@@ -147,7 +147,7 @@ def test_a_warning_that_recurs_at_each_level_is_printed_once():
     levels = [level(users, warnings=[f"ttft.p95 rests on {users * 10} requests."]) for users in (1, 2, 4)]
     text = shown(print_result, improved(after=levels))
     assert text.count("rests on") == 1
-    assert "ttft.p95 rests on 10 requests. (After at 1 user, and 2 more.)" in text
+    assert "ttft.p95 rests on 10 requests. Seen at 1 user (after) and 2 other rows." in text
 
 
 def test_status_gives_each_trial_its_cause_and_the_flags_that_all_share_once():

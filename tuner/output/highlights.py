@@ -8,7 +8,7 @@ from tuner.config.metrics import Metric
 from tuner.output.level_tables import Sides, change, heading
 from tuner.output.regressions import MUCH_WORSE, NOTABLE, badness, paired
 from tuner.output.table import Cell
-from tuner.output.text import capitalised, figure, label, listed
+from tuner.output.text import capitalised, count, figure, label, listed
 
 _METRICS = (
     Metric("latency", "p50"),
@@ -66,16 +66,18 @@ def doubts(sides: Sides) -> list[str]:
     cut_short = []
     for name, levels in sides:
         for summary in levels:
-            place = f"{name} at {summary.level}".strip()
+            place = f"{summary.level} ({name})" if name else str(summary.level)
             if summary.stopped_early:
                 cut_short.append(place)
                 continue
             for warning in summary.warnings:
                 kinds.setdefault(re.sub(r"\b\d[\d.,]*", "", warning), []).append((place, warning))
-    found = [f"Stopped early, so the figures rest on few requests: {listed(cut_short)}."] if cut_short else []
+    found = (
+        [f"Stopped early at {listed(cut_short)}, so those figures rest on few requests."] if cut_short else []
+    )
     for (place, warning), *rest in kinds.values():
-        elsewhere = {other for other, _ in rest} - {place}
+        others = len({other for other, _ in rest} - {place})
         found.append(
-            f"{warning} ({capitalised(place)}{f', and {len(elsewhere)} more' if elsewhere else ''}.)"
+            f"{warning} Seen at {place}" + (f" and {count(others, 'other row')}." if others else ".")
         )
     return found
