@@ -60,6 +60,7 @@ def chats(workload):
         ),
         AZURE.replace("2023-11-01", "1 Nov 2023").replace("2023-11-02", "2 Nov 2023"),
         AZURE.replace("01 23:59:58.5000000", "02T00:59:58.5+01:00").replace("01.0000000", "01Z"),
+        "TIMESTAMP;ContextTokens;GeneratedTokens\n45231,9999826389;4808;10\n45232,0000115741;110;27\n",
         "time,input_tokens,output_tokens\n1698883198500,4808,10\n1698883201000,110,27\n",
         "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
         "5,ChatGPT,4808,10,4818,Conversation log\n7.5,GPT-4,110,27,137,API log\n",
@@ -129,6 +130,7 @@ def test_a_sharegpt_conversation_is_a_chat_with_its_recorded_history(saved):
         (AZURE.replace(",27", ","), ":3: the output length is empty"),
         (AZURE.replace(",27", ""), ":3: this row has 2 cells"),
         (AZURE.replace("2023-11-02", "2023-13-45"), ":3: .* is not a timestamp"),
+        ("time,input_tokens\n45231.9999826,5\n", ":2: .* could be seconds, or a spreadsheet's date"),
         ("time,input_tokens\n#DIV/0!,5\n", ':2: "#DIV/0!" is not a timestamp'),
         (AZURE.partition("\n")[2], ":1: this looks like a trace"),
         (AZURE.replace("ContextTokens", "Size"), ":1: this looks like a trace"),

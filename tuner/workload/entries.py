@@ -44,7 +44,11 @@ class BadRowError(Exception):
 @lru_cache(maxsize=1024)
 def field_name(key: str) -> str | None:
     """Our name for a column or key, whatever its case, spacing and punctuation."""
-    return _FIELDS.get(re.sub(r"[^a-z0-9]", "", key.lower()))
+    return _FIELDS.get(_squeezed(key))
+
+
+def _squeezed(key: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", key.lower())
 
 
 class EntryReader:
@@ -52,6 +56,7 @@ class EntryReader:
 
     def __init__(self) -> None:
         self._clock = Clock()
+        self._unit_s: float | None = None
 
     def row(self, line: int, entry: Any) -> Row | str:
         """The row, or why it is left out. Raises BadRowError."""
@@ -68,7 +73,7 @@ class EntryReader:
             raise BadRowError(str(error)) from None
 
     def _row(self, line: int, known: dict[str, Any], entry: dict[str, Any]) -> Row | str:
-        time_s = self._time_s(known)
+        time_s = self._time_s(known, entry)
         output = known.get("output_tokens", known.get("max_tokens"))
         output_tokens = None if output is None else parse_count(output, "the output length")
         if output_tokens == 0:
@@ -93,13 +98,30 @@ class EntryReader:
         blocks = _blocks(known["blocks"]) if "blocks" in known else []
         return Row(line, time_s, prompt_tokens=prompt_tokens, blocks=blocks, output_tokens=output_tokens)
 
-    def _time_s(self, known: dict[str, Any]) -> float | None:
+    def _time_s(self, known: dict[str, Any], entry: dict[str, Any]) -> float | None:
         if "time" in known:
-            return self._clock.seconds(known["time"], 0.001 if "input_length" in known else 1)
+            self._unit_s = self._unit_s or _unit_s(known, entry)
+            return self._clock.seconds(known["time"], self._unit_s)
         for name, unit_s in (("time_s", 1), ("time_ms", 0.001)):
             if name in known:
                 return self._clock.seconds(known[name], unit_s)
         return None
+
+
+def _unit_s(known: dict[str, Any], entry: dict[str, Any]) -> float:
+    """What a plain number under `timestamp` counts, judged by the file's first."""
+    if "input_length" in known:
+        return 0.001
+    first = str(known["time"]).strip()
+    if spreadsheet_date := re.fullmatch(r"[45]\d{4}(\.\d+)?", first):
+        if any(_squeezed(key) == "contexttokens" for key in entry):  # Azure's traces hold only dates
+            return 86_400
+        if len(spreadsheet_date[1] or "") > 4:
+            raise BadRowError(
+                f'"{first}" could be seconds, or a spreadsheet\'s date. '
+                "Name the column timestamp_s for seconds, or save it formatted as a date and time."
+            )
+    return 1
 
 
 def _known(entry: dict[str, Any]) -> dict[str, Any]:
