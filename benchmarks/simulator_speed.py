@@ -4,6 +4,7 @@ Usage: python -m benchmarks.simulator_speed
 
 A request-step is one request served in one step. Both sides get the same requests, cache and limits. vLLM
 only schedules them; the simulator also times each step, drives the users and keeps every token's time.
+vLLM's best run is set against the simulator's median, so other load on the machine does not flatter it.
 """
 
 import sys
@@ -19,7 +20,8 @@ from tuner.simulator.memory import budget_memory
 from tuner.simulator.server import Machine, SimulatedServer
 from tuner.workload.source import Workload
 
-TARGET, USERS, REQUESTS, REPEATS = 30, 64, 512, 9
+TARGET, USERS, REQUESTS = 30, 64, 512
+THEIR_RUNS, OUR_RUNS = 3, 51
 _LONG = {"shared_prefix_tokens": 1536, "prompt_tokens": {"min": 500, "max": 3000}, "output_tokens": 200}
 CASES = {
     "chat": ({}, {"prompt_tokens": {"min": 50, "max": 500}, "output_tokens": {"min": 50, "max": 400}}),
@@ -58,18 +60,19 @@ def scenario(settings, plan):
 def simulated_rate(settings, plan):
     """Counts only the steps that yield a token, so it errs against the simulator."""
     server = SimulatedServer(settings, budget_memory(settings), Constants())
-    started = time.process_time()
+    started = time.perf_counter()
     result = server.play(plan)
-    return sum(record.output_tokens for record in result.records) / (time.process_time() - started)
+    return sum(record.output_tokens for record in result.records) / (time.perf_counter() - started)
 
 
 def main():
     cases = {name: prepare(*case) for name, case in CASES.items()}
-    real = SleeperRig().schedule([scenario(*case) for case in cases.values()])
-    print(f"{'request-steps a CPU second':28}{'vLLM':>10}{'simulator':>12}{'ratio':>8}")
+    real = SleeperRig().schedule([scenario(*case) for case in cases.values()] * THEIR_RUNS)
+    print(f"{'request-steps a second':28}{'vLLM':>10}{'simulator':>12}{'ratio':>8}")
     met = True
-    for (name, case), result in zip(cases.items(), real, strict=True):
-        theirs, ours = result["request_steps_per_s"], median(simulated_rate(*case) for _ in range(REPEATS))
+    for index, (name, case) in enumerate(cases.items()):
+        theirs = max(result["request_steps_per_s"] for result in real[index :: len(cases)])
+        ours = median(simulated_rate(*case) for _ in range(OUR_RUNS))
         holds = ours / theirs >= TARGET
         verdict = f"target {TARGET}x: {'met' if holds else 'MISSED'}"
         print(f"{name:28}{theirs:10,.0f}{ours:12,.0f}{ours / theirs:7.0f}x   {verdict}")

@@ -22,6 +22,9 @@ _BUILT_IN = {
     "qwen2.5-coder-7b-instruct": _QWEN_7B,
     "qwen2.5-14b-instruct": _QWEN_14B,
     "qwen2.5-coder-14b-instruct": _QWEN_14B,
+    "deepseek-r1-distill-qwen-7b": replace(_QWEN_7B, max_positions=131072),
+    "deepseek-r1-distill-qwen-14b": replace(_QWEN_14B, max_positions=131072),
+    "deepseek-r1-distill-llama-8b": _LLAMA_8B,
     "llama-3.1-8b": _LLAMA_8B,
     "llama-3.1-8b-instruct": _LLAMA_8B,
     "llama-3-8b": replace(_LLAMA_8B, max_positions=8192),
@@ -31,7 +34,8 @@ _BUILT_IN = {
     "phi-4": Shape(40, 5120, 40, 10, 128, 17920, 100352, 16384),
 }
 # The makers, and those who republish under the maker's name. Anyone else's model may be anything.
-_PUBLISHERS = "qwen|meta-llama|mistralai|microsoft|unsloth|nousresearch|redhatai|neuralmagic|hugging-quants"
+_MAKERS = "qwen|meta-llama|mistralai|microsoft|deepseek-ai"
+_PUBLISHERS = f"{_MAKERS}|unsloth|nousresearch|redhatai|neuralmagic|hugging-quants"
 _SUFFIXES: dict[str, Quantization | None] = {
     "": None,
     "-fp8": "fp8",
