@@ -78,7 +78,7 @@ def test_every_point_of_the_default_space_and_its_export_resolves_as_intended(la
         {"max-num-batched-tokens": 4096, "enable-chunked-prefill": False},
         {"long-prefill-token-threshold": 9000},
         {"max-num-seqs": 8, "max-num-active-seqs": 16},
-        {"disable-custom-all-reduce": False},
+        {"disable-sliding-window": False},
     ]
     cases += [
         (flags, [sleeper_rig.model, *arguments(flags)])

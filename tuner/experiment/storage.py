@@ -16,6 +16,7 @@ from tuner.errors import InputError, TunerError
 
 HEARTBEAT_S = 5
 GRACE_S = 30
+_SCHEMA_LOCK = 0x74756E65  # any number, so long as every tuner uses it
 _LOCK_TIMEOUT_S = 600  # a dashboard may be reading
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -41,7 +42,8 @@ def open_storage(place: Path | str) -> Iterator[RDBStorage]:
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             url, options = _engine(place)
             try:
-                storage = RDBStorage(url, options, heartbeat_interval=HEARTBEAT_S, grace_period=GRACE_S)
+                with _one_at_a_time(url, options):
+                    storage = RDBStorage(url, options, heartbeat_interval=HEARTBEAT_S, grace_period=GRACE_S)
             except ImportError:
                 raise InputError(f'{name} needs a driver: install the tuner\'s "postgres" extra.') from None
             except RuntimeError as error:  # Optuna's schema has moved on, and its message gives the command
@@ -53,6 +55,17 @@ def open_storage(place: Path | str) -> Iterator[RDBStorage]:
             storage.engine.dispose()
     except (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
         raise _translate(name, error) from None
+
+
+@contextlib.contextmanager
+def _one_at_a_time(url: str, options: dict[str, Any]) -> Iterator[None]:
+    """Workers that start together on an empty database would each create Optuna's tables."""
+    if not url.startswith("postgresql"):
+        yield
+        return
+    with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, **options).begin() as connection:
+        connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
+        yield
 
 
 def _parse(url: str) -> sqlalchemy.URL:

@@ -29,9 +29,9 @@ _MOST_RANKED = 2500
 # Sizes of the simulator's errors that are expected before any measurement, as logs.
 _OFFSET = 0.7  # the same for every candidate
 _SLOPE = 0.25  # in proportion to the predicted difference
-_KNOWN_FLAG = 0.03
+_KNOWN_FLAG = 0.05
 _UNKNOWN_FLAG = 0.15
-_INTERACTIONS = 0.04
+_INTERACTIONS = 0.06
 _CLIFF = 0.2
 _NOISE = 0.02
 _NOISE_GROWTH = 0.1  # a launch far from the best says less about the best
