@@ -77,6 +77,7 @@ def show(name, level, cost):
     print(
         f"  {name:<28} TTFT p50 {ttft['p50']:6.1f} p95 {ttft['p95']:6.1f} ms   "
         f"TPOT p50 {level['tpot_ms']['p50']:5.2f} ms   CPU {cost.cpu_s:5.1f} s   {cost.peak_mib:5.0f} MiB"
+        + ("   client-limited" if level.get("client_limited") else "")
     )
 
 

@@ -16,6 +16,7 @@ from tuner.bench.bodies import Bodies
 from tuner.bench.lag import SHORTEST_STALL_S
 from tuner.bench.records import CallRecord, LevelResult
 from tuner.bench.reply import Reply, complaint
+from tuner.bench.tap import tapped
 from tuner.server.seam import StopRule
 from tuner.workload.driver import Driver, Send
 from tuner.workload.plan import LevelPlan
@@ -190,12 +191,19 @@ class Sender:
                 kind = "http_429" if status == 429 else f"http_{status // 100}xx"
                 reply.fail(kind, f"HTTP {status}: {complaint(text)}")
                 return
-            read = response.content.readany
-            while not reply.over and (data := await read()):
-                reply.feed(data, time.perf_counter() - self._origin_s)
-            if not response.content.at_eof():
-                async with asyncio.timeout(_LINGER_S):
-                    await read()
+            await self._read(response.content, reply)
+
+    async def _read(self, content: aiohttp.StreamReader, reply: Reply) -> None:
+        def take(data: bytes) -> bool:
+            reply.feed(data, time.perf_counter() - self._origin_s)
+            return reply.over
+
+        with tapped(content, take):
+            while not reply.over and (data := await content.readany()):
+                take(data)
+        if not content.is_eof():
+            async with asyncio.timeout(_LINGER_S):
+                await content.wait_eof()
 
 
 def _kind(error: Exception) -> str:
