@@ -13,7 +13,7 @@ class NoisyLauncher:
 
     def __init__(self, inner, noise, slowness):
         self.environment = inner.environment
-        self._noise, self._slowness, self._now_s = noise, slowness, 0
+        self._noise, self.slowness, self._now_s = noise, slowness, 0
 
     def clock(self):
         return self._now_s
@@ -21,7 +21,7 @@ class NoisyLauncher:
     @contextlib.contextmanager
     def launch(self, flags, log, seed):
         self._now_s += 120
-        yield _Server(self._slowness(flags) * random.Random(seed).lognormvariate(0, self._noise))
+        yield _Server(self.slowness(flags) * random.Random(seed).lognormvariate(0, self._noise))
 
 
 class _Server:

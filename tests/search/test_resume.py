@@ -46,6 +46,7 @@ def test_after_sigkill_nothing_survives_and_resume_loses_and_repeats_nothing(lab
     assert status["state"] == "finished"
 
 
+@pytest.mark.system
 def test_resume_removes_a_server_whose_warden_was_killed_too(lab):
     hang_at(lab, 2, fault="no_token", grandchild="group")
     with lab.background() as tuner:
@@ -66,6 +67,7 @@ def test_resume_removes_a_server_whose_warden_was_killed_too(lab):
         (signal.SIGHUP, {"fault": "stall"}),
     ],
 )
+@pytest.mark.system
 def test_a_signal_stops_cleanly_and_leaves_the_best_so_far_unconfirmed(lab, number, settings):
     hang_at(lab, 3, grandchild="group", **settings)
     with lab.background() as tuner:
@@ -100,6 +102,7 @@ def test_only_the_budget_may_change_on_resume(lab):
     assert lab.launched() == [1, 8, 16]
 
 
+@pytest.mark.system
 def test_a_full_disk_ends_the_run_with_a_clear_error_and_resume_finishes_it(lab):
     lab.run("--trials", 0)
     blocks = (lab.out / "study.db").stat().st_size // 512  # no file may grow past the study's present size
@@ -123,6 +126,7 @@ def test_a_full_disk_ends_the_run_with_a_clear_error_and_resume_finishes_it(lab)
     assert [trial["state"] for trial in lab.status()["trials"]].count("complete") == 2
 
 
+@pytest.mark.system
 def test_a_reader_that_holds_the_study_only_delays_the_run(lab):
     lab.run("--trials", 0)
     with contextlib.closing(sqlite3.connect(lab.out / "study.db", check_same_thread=False)) as dashboard:

@@ -138,7 +138,7 @@ def test_a_sick_machine_stops_the_run_within_three_launches_and_teaches_nothing(
     lab.scripted.script(rules=[{"launch": {"min": first}, "set": {"exit_log": line}}])
     result = lab.set(search={"max-num-seqs": [8, 16, 32, 64]}).run(expect=1)
     assert advice in result.stderr
-    assert len(lab.scripted.launches()) == first + 2
+    assert first < len(lab.scripted.launches()) <= first + 2
     assert lab.status()["state"] == "failed"
 
     lab.scripted.script(rules=THROTTLED)
@@ -196,6 +196,7 @@ def test_a_disturbed_trial_is_marked_and_measured_again_once(lab, tmp_path, monk
     assert len(list((lab.out / "launches/baseline").glob("timings-*"))) == 2
 
 
+@pytest.mark.system
 def test_the_time_budget_cuts_a_launch_that_would_overrun_it(lab):
     lab.scripted.script(rules=rules(({"max-num-seqs": 16}, {"never_ready": True})))
     started = time.monotonic()

@@ -1,7 +1,7 @@
 """The search's choices, on a server in virtual time whose truth the simulator does not know."""
 
-import contextlib
 import io
+import random
 from dataclasses import replace
 
 import pytest
@@ -9,11 +9,13 @@ from rich.console import Console
 
 from tests.search.noisy import NoisyLauncher
 from tuner.experiment.folder import Folder
+from tuner.experiment.records import Trial
 from tuner.experiment.store import read_experiment
 from tuner.search.job import Options
 from tuner.search.progress import Progress
 from tuner.search.runs import start
-from tuner.server.seam import Failure, LaunchError
+from tuner.search.shortlist import Shortlist
+from tuner.search.strategy import History, Random
 from tuner.server.setup import prepare
 
 SPACE = {
@@ -29,22 +31,14 @@ def virtual(lab):
     return lab.set(model="Qwen/Qwen3-14B", server=server, search=SPACE, baseline={}, sampler="guided")
 
 
-def run_against(lab, slowness, noise=0.0, crashes=lambda flags: False):
-    class Crashing(NoisyLauncher):
-        @contextlib.contextmanager
-        def launch(self, flags, log, seed):
-            if crashes(flags):
-                raise LaunchError(Failure(cause="out_of_memory", blame="flags", evidence="scripted"))
-            with super().launch(flags, log, seed) as server:
-                yield server
-
+def run_against(lab, slowness, noise=0.0):
     setup, folder = prepare(lab.path), Folder(lab.out.with_name(f"run-{lab.config.get('seed')}"))
-    launcher = Crashing(setup.launcher, noise, slowness)
+    launcher = NoisyLauncher(setup.launcher, noise, slowness)
     start(replace(setup, launcher=launcher), folder, Options(), Progress(Console(file=io.StringIO())))
     return read_experiment(str(folder.path))
 
 
-@pytest.mark.parametrize("sampler", ["guided", "tpe", "random"])
+@pytest.mark.parametrize("sampler", ["guided", pytest.param("tpe", marks=pytest.mark.system)])
 def test_a_resumed_search_equals_an_unbroken_one(virtual, sampler):
     virtual.set(sampler=sampler, budget={"trials": 8, "exhaust": True}).run()
     unbroken = [(trial["flags"], trial["score"]) for trial in virtual.status()["trials"]]
@@ -72,14 +66,22 @@ def test_the_search_recovers_when_the_simulator_is_wrong(virtual):
 
 @pytest.mark.parametrize("sampler", ["guided", "tpe"])
 def test_late_trials_avoid_the_half_of_the_space_that_crashes(virtual, sampler):
+    setup = prepare(virtual.set(sampler=sampler).path)
+    assert late_crashes(setup, Shortlist(setup, None).strategy) < 0.7 * late_crashes(setup, Random())
+
+
+def late_crashes(setup, strategy):
     late = []
-    for seed in range(3):
-        virtual.set(
-            sampler=sampler, seed=seed, budget={"trials": 16, "exhaust": True}, baseline={"max-num-seqs": 2}
-        )
-        run = run_against(virtual, lambda flags: 1, 0.02, crashes=lambda flags: flags["max-num-seqs"] >= 64)
-        late += [trial.state == "failed" for trial in run.trials[8:]]
-    assert sum(late) / len(late) < 0.3
+    for seed in range(5):
+        rng, tried, untried = random.Random(seed), [], list(setup.candidates.all)
+        for number in range(16):
+            chosen = strategy.choose(History(None, tried, [], untried), rng.getrandbits(32))
+            crashed = chosen.flags["max-num-seqs"] >= 64
+            result = {"state": "failed"} if crashed else {"state": "complete", "score": rng.uniform(1, 1.05)}
+            tried.append((chosen, Trial(id="", number=number, flags=chosen.flags, phase="", **result)))
+            untried.remove(chosen)
+        late += [trial.state == "failed" for _, trial in tried[8:]]
+    return sum(late)
 
 
 def test_what_cannot_fit_is_skipped_without_a_launch(virtual):

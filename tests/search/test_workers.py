@@ -10,6 +10,7 @@ from tests.postgres import PASSWORD, postgres
 from tests.running import invoke
 
 
+@pytest.mark.system
 def test_gpus_run_trials_side_by_side_in_groups_and_confirm_on_the_first(lab, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3,4,5")
     # The first trial takes long enough for the other worker to have joined, however busy the machine.

@@ -36,6 +36,7 @@ def config_from(document: Document) -> Config:
     data = config.model_dump(mode="json")
     _anchor_paths(data, path.parent)
     _withhold_secrets(data, document)
+    _refuse_inline_secrets(data, document)
     return Config.model_validate(data)
 
 
@@ -71,12 +72,37 @@ def _withhold_secrets(data: dict[str, Any], document: Document) -> None:
         if flag in (data["search"] or {}):
             raise document.error(("search", flag), f'"{flag}" is a secret. Move it to server.flags.')
         for layer in (data["server"]["flags"], data["baseline"]):
-            if (value := layer.pop(flag, None)) is not None:
+            if not isinstance(layer.get(flag), bool) and (value := layer.pop(flag, None)) is not None:
                 env[variable] = show_value(value[0] if isinstance(value, list) and value else value)
     for name, value in env.items():
         if is_secret(name, value) and not referenced_name(value):
             os.environ[name] = value
             env[name] = f"${{{name}}}"
+
+
+def _refuse_inline_secrets(data: dict[str, Any], document: Document) -> None:
+    """Commands and flags are stored and printed as they are."""
+    words = [
+        ((part, "command"), word) for part in ("server", "quality") for word in data[part]["command"] or []
+    ]
+    for place, word in words:
+        name, equals, value = word.lstrip("-").partition("=")
+        assigned = equals and "$" not in value and name.isupper() and is_secret(name, value)
+        if assigned or (word.startswith("--") and name in SECRET_FLAGS) or is_secret("", word):
+            raise document.error(
+                place, "this command holds a secret. Pass it through the environment instead."
+            )
+    layers = {
+        ("server", "flags"): data["server"]["flags"],
+        ("baseline",): data["baseline"],
+        ("search",): data["search"] or {},
+    }
+    for section, layer in layers.items():
+        for name, value in layer.items():
+            if is_secret("", show_value(value)):
+                raise document.error(
+                    (*section, name), f'"{name}" holds a password. Pass it through server.env instead.'
+                )
 
 
 def _explain(document: Document, error: ValidationError) -> InputError:

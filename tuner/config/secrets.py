@@ -10,7 +10,7 @@ SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
 """Flags that would show a secret in the process list, and the variables that vLLM reads instead."""
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|PASS|PWD|AUTH|HEADERS)$|SECRET|PASSW|CREDENTIAL", re.I)
-_URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):\S+@")
+_URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^\s\"']+@")
 _SHORTEST_SECRET = 6  # scrubbing "1" or "true" from a log would wreck it
 
 

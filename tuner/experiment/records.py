@@ -83,6 +83,7 @@ class Measurement(BaseModel):
     started_at: datetime | None = None
     startup_s: float = 0
     duration_s: float = 0  # GPU time: start-up, and any second measurement, included
+    quality_s: float = 0  # the part of it that the quality check took
     telemetry: Telemetry | None = None
     quality: QualityReading | None = None
     notes: list[str] = []
@@ -90,6 +91,15 @@ class Measurement(BaseModel):
     @property
     def feasible(self) -> bool:
         return self.state == "complete" and self.score is not None and not self.violations
+
+    @property
+    def served(self) -> bool:
+        return self.failure is None and any(level.succeeded for level in self.levels)
+
+    @property
+    def repeat_s(self) -> float:
+        """How long the same launch should take again."""
+        return self.duration_s - self.quality_s
 
     @property
     def client_limited(self) -> bool:
@@ -124,7 +134,7 @@ class Gain(BaseModel):
 
 
 class Confirmation(BaseModel):
-    """Fresh launches of one finalist and the baseline. Those at the same index played the same requests."""
+    """Fresh launches of one finalist and the baseline. Those at the same index form a pair."""
 
     trial: int
     finalist: list[Measurement] = []

@@ -29,6 +29,7 @@ from tuner.experiment.storage import GRACE_S
 from tuner.server.seam import Failure
 
 TUNER_DIED = Failure(cause="tuner_died", blame="machine", evidence="the tuner ended during this trial")
+_NO_ANSWERS = Failure(cause="no_answers", blame="machine", evidence="every request failed")
 
 
 class Attributes(BaseModel):
@@ -108,8 +109,9 @@ class Study:
             if trial:
                 if check := stored.get(_quality_key(trial.precision)):
                     trial.quality_check = QualityCheck.model_validate(check)
-                if trial.failure and trial.number in stored.get("excused", []):
-                    trial.failure = trial.failure.model_copy(update={"blame": "machine"})
+                if trial.number in stored.get("excused", []):
+                    failure = trial.failure or _NO_ANSWERS
+                    trial.state, trial.failure = "failed", failure.model_copy(update={"blame": "machine"})
                 trials.append(trial)
         return trials
 

@@ -38,7 +38,7 @@ def explain(outcome: Outcome, measurer: Measurer, study: Study, *, asked: bool) 
     ]
     reference = repeats[0] if repeats else experiment.trial(outcome.trial)
     has_room = (
-        measurer.timekeeper.window_s and measurer.timekeeper.left_s > 2 * len(names) * reference.duration_s
+        measurer.timekeeper.window_s and measurer.timekeeper.left_s > 2 * len(names) * reference.repeat_s
     )
     unmeasured = []
     for effect in effects:
@@ -82,7 +82,13 @@ def _estimate(effects: list[Effect], winner: Flags, measurer: Measurer, launches
         predictor = Predictor(config, measurer.setup.workload, measurer.setup.environment)
     if predictor and not measurer.setup.launcher.simulated:
         measurer.progress.phase("explain", "refitting the simulator to the measurements")
-        predictor = predictor.calibrated([launch for launch in launches if launch.state == "complete"])
+        try:
+            with measurer.timekeeper.enforced(0):
+                predictor = predictor.calibrated(
+                    [launch for launch in launches if launch.state == "complete"]
+                )
+        except OutOfTime:
+            predictor = None
     for effect in effects:
         if predictor is None or not predictor.knows(effect.flag):
             effect.note = "not measured; `tuner resume --explain` measures it"

@@ -21,13 +21,17 @@ class Gate:
             launch.quality = self._read(server, launch)
 
     def check(self, server: Server, launch: Measurement) -> None:
-        """Judges the launch's precision, unless that has been done."""
-        if self.verdict(launch.flags) is not None:
+        """Judges the launch's precision, unless that has been done. A check that got no answers is repeated."""
+        earlier = self.verdict(launch.flags)
+        stored = self._study.read().baseline
+        baseline = stored.quality if stored else None
+        if earlier and not (
+            earlier.state == "unchecked" and _has_figures(baseline) and not _has_figures(earlier.candidate)
+        ):
             return
-        baseline = self._study.read().baseline
-        if self._config.quality.command or (baseline and baseline.quality):
+        if self._config.quality.command or baseline:
             launch.quality = self._read(server, launch)
-        check = judge_quality(baseline.quality if baseline else None, launch.quality, self._config)
+        check = judge_quality(baseline, launch.quality, self._config)
         self._study.save_quality(precision(launch.flags), check)
         self._measurer.progress.say(f"quality of {precision(launch.flags)}: {check.state}, {check.reason}")
 
@@ -48,3 +52,11 @@ class Gate:
         context_tokens = self._measurer.setup.workload.longest_context
         log = self._measurer.folder.log(launch).with_name("quality.log")
         return read_quality(server.endpoint, self._config, context_tokens, server.max_model_len, log=log)
+
+
+def _has_figures(reading: QualityReading | None) -> bool:
+    return reading is not None and (reading.retrieval, reading.perplexity, reading.score) != (
+        None,
+        None,
+        None,
+    )

@@ -38,7 +38,9 @@ _NOISE_GROWTH = 0.1  # a launch far from the best says less about the best
 _ROUGHER_LIMITS = 3  # tail figures are predicted less well than the score
 _FEWEST_TRIALS = 8
 _PATIENCE = 4
-_NEGLIGIBLE_GAIN = 0.004
+_LONGEST_DROUGHT = 12
+_TRIFLE = 0.01  # a gain counts only by what it adds to this
+_NEGLIGIBLE_GAIN = 0.003
 
 
 class Model(Protocol):
@@ -83,6 +85,8 @@ class Guided:
     def is_done(self, history: History) -> bool:
         if len(history.tried) < _FEWEST_TRIALS or history.since_last_gain() < _PATIENCE:
             return False
+        if history.since_last_gain() >= _LONGEST_DROUGHT:
+            return True
         rows = [self._row[candidate.key] for candidate in history.untried if candidate.key in self._row]
         return bool(self._expected_gains(history)[rows].max(initial=0) < _NEGLIGIBLE_GAIN)
 
@@ -128,7 +132,7 @@ class Guided:
         leaders = winners + [row for row in pending if chance[row] > 0.5]
         # Until something meets the constraints, any candidate that does is a large gain.
         best = scores.means[leaders].min(axis=0) if leaders else scores.means[np.argmax(chance)] + 1
-        return np.maximum(scores.expected_drop(best), 1e-12) * chance
+        return np.maximum(scores.expected_drop(best - _TRIFLE), 1e-12) * chance
 
     def _corrected(
         self, column: int, rows: np.ndarray, measured: Vector, noise: Vector, pending: list[int]

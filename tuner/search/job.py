@@ -88,22 +88,22 @@ class Job:
     def _stages(self) -> None:
         groups = self._groups[1:] if self._run.stage != "confirm" else []
         with local_workers(groups, self._folder, self._setup.config, self._options.storage, self._progress):
-            baseline = self._baseline()
-            self._measurer.usual = baseline.telemetry
+            self._measurer.usual = self._baseline().telemetry
             if self._run.stage != "confirm":
                 self._search()
+        baseline = self._baseline()
+        self._advance(stage="confirm")
         outcome = Confirmer(self._measurer, self._study, baseline).conclude()
         self._study.save(outcome=outcome)
         outcome.effects = explain(outcome, self._measurer, self._study, asked=self._run.explain)
         self._study.save(outcome=outcome)
 
     def _baseline(self) -> Measurement:
-        stored = self._study.read()
-        if baseline := stored.baseline:
-            doubtful = baseline.failure and baseline.failure.blame != "flags"
-            if not doubtful or any(trial.levels for trial in self._study.trials()):
-                return baseline
-        self._advance(stage="baseline")
+        """Measures it, unless that is done. A failure that its flags did not cause gets another try."""
+        baseline = self._study.read().baseline
+        doubtful = baseline is None or (baseline.failure and baseline.failure.blame != "flags")
+        if baseline and (not doubtful or self._run.stage == "confirm"):
+            return baseline
         config = self._setup.config
         baseline = Measurement(id="baseline", flags=config.baseline_flags, phase="search", seed=config.seed)
         if reason := rejection(baseline.flags, self._setup.environment):
@@ -130,7 +130,7 @@ class Job:
         self._advance(notes=notes)
         ending = f"The search ended: {search.run()}."
         self._progress.say(ending)
-        self._advance(stage="confirm", notes=[*notes, ending])
+        self._advance(notes=[*notes, ending])
 
     def _advance(self, **changes: object) -> None:
         self._run = self._run.model_copy(update=changes)

@@ -13,9 +13,9 @@ from tuner.config.flags import changes, show
 from tuner.experiment.records import Measurement, Trial
 from tuner.experiment.standing import leader, score_of, single_gain
 from tuner.experiment.study import Study
-from tuner.search.faults import stop_if_hopeless
+from tuner.search.faults import reason_to_give_up, shift_blame
 from tuner.search.gate import Gate
-from tuner.search.measure import Measurer
+from tuner.search.measure import MachineError, Measurer
 from tuner.search.quality import precision
 from tuner.search.referee import Referee
 from tuner.search.sampler import CandidateSampler, is_settled, lost_keys
@@ -25,6 +25,7 @@ from tuner.search.timekeeper import OutOfTime
 from tuner.server.candidates import Candidate
 from tuner.server.seam import Server
 
+_TAKEN_FOR_DEAD = optuna.exceptions.UpdateFinishedTrialError  # another process has ended the trial
 _POLL_S = 0.5
 _RESERVE_MARGIN = 1.15
 _MOST_RESERVED = 0.6  # of the time after the baseline, so that a short budget still gets a search
@@ -48,14 +49,13 @@ class Search:
 
     def run(self, called_off: Callable[[], bool] = lambda: False) -> str:
         """Measures candidates, waits for other workers' last trials, and says why the search ended."""
-        reason = None
+        final = None  # a reason that no other worker's result can change
         while not called_off():
             self._study.bury_dead_trials()
             history, lost = self._survey()
-            if reason != _OUT_OF_TIME:
-                reason = self._reason_to_end(history, lost)
+            reason = final or self._reason_to_end(history, lost)
             if reason is None:
-                reason = self._try_one()
+                final = self._try_one()
             elif history.pending and self._measurer.timekeeper.left_s > 0:
                 self._measurer.progress.phase("search", "waiting for other workers")
                 time.sleep(_POLL_S)
@@ -65,18 +65,20 @@ class Search:
 
     def _try_one(self) -> str | None:
         try:
-            # Another process may have taken this one for dead, and ended its trial.
-            with contextlib.suppress(optuna.exceptions.UpdateFinishedTrialError):
+            with contextlib.suppress(_TAKEN_FOR_DEAD):
                 self._study.optuna.optimize(self._objective, n_trials=1)
-            launches = [self._baseline, *(trial for _, trial in self._survey()[0].tried)]
-            stop_if_hopeless([launch for launch in launches if launch], self._measurer, self._study)
+            return reason_to_give_up(self._launches(), self._measurer, self._study)
         except OutOfTime:
             return _OUT_OF_TIME
-        return None
+
+    def _launches(self) -> list[Measurement]:
+        return [launch for launch in (self._baseline, *(t for _, t in self._survey()[0].tried)) if launch]
 
     def _objective(self, live: optuna.Trial) -> float:
-        trial = self._claim(live, self._sampler.suggest(live))
         trials = self._study.trials()
+        with self._measurer.timekeeper.enforced(self._reserve_s(trials)):  # ranking takes time too
+            candidate = self._sampler.suggest(live)
+        trial = self._claim(live, candidate)
         best = leader(self._baseline, trials)
         try:
             self._measurer.measure(
@@ -86,11 +88,14 @@ class Search:
                 probe=partial(self._check_quality, best),
                 reserve_s=self._reserve_s(trials),
             )
+        except MachineError as error:
+            shift_blame(trial, error, self._launches(), self._measurer)
         finally:
             trial.quality_check = self._gate.verdict(trial.flags)
-            for name, value in constraint_values(trial, self._config.limits).items():
-                live.set_constraint(name, value)
-            self._study.save_trial(live, trial)
+            with contextlib.suppress(_TAKEN_FOR_DEAD):  # which must not hide an interrupt on its way out
+                for name, value in constraint_values(trial, self._config.limits).items():
+                    live.set_constraint(name, value)
+                self._study.save_trial(live, trial)
         self._announce(trial, leader(self._baseline, [*trials, trial]))
         return trial.score or CRASH_SCORE
 
@@ -157,7 +162,8 @@ class Search:
         if window_s is None or self._baseline is None:
             return 0
         best = leader(None, trials) or self._baseline
-        needed_s = self._config.confirm.launches * (self._baseline.duration_s + best.duration_s)
+        download_s = max(self._baseline.startup_s - best.startup_s, 0)  # the first launch's alone
+        needed_s = self._config.confirm.launches * (self._baseline.repeat_s - download_s + best.repeat_s)
         return min(needed_s * _RESERVE_MARGIN, max(window_s - self._baseline.duration_s, 0) * _MOST_RESERVED)
 
     def _announce(self, trial: Trial, best: Measurement | None) -> None:

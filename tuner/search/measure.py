@@ -6,6 +6,7 @@ import os
 import statistics
 from collections.abc import Callable
 from datetime import UTC, datetime
+from pathlib import Path
 
 from tuner.bench.figures import summarise
 from tuner.bench.scoring import score, violations
@@ -26,7 +27,8 @@ from tuner.server.setup import Setup
 from tuner.workload.source import TooLongError
 
 _ATTEMPTS = 3
-_MODEL_FAULTS = ("gated_model", "model_not_found")
+AMBIGUOUS_CAUSES = ("gated_model", "model_not_found", "gpu_busy")
+"""Usually the machine's, but a searched value can cause them too. Their last attempt goes to a control."""
 
 Probe = Callable[[Server, Measurement], None]
 """Runs on a server whose benchmark has ended."""
@@ -35,10 +37,9 @@ Probe = Callable[[Server, Measurement], None]
 class MachineError(TunerError):
     """No flag will help, so the run stops."""
 
-    def __init__(self, failure: Failure, log: object) -> None:
-        super().__init__(
-            f"vLLM cannot run on this machine ({failure})\n{failure.fix} The log is {log}".strip()
-        )
+    def __init__(self, failure: Failure | None, log: Path) -> None:
+        fix = f"{failure.fix} " if failure and failure.fix else ""
+        super().__init__(f"vLLM cannot run on this machine ({failure})\n{fix}The log is {log}")
 
 
 class Measurer:
@@ -78,7 +79,7 @@ class Measurer:
         abandoned has its score estimated from how it compared with `reference`.
         """
         clock = self.setup.launcher.clock
-        started = clock()
+        started, measured = clock(), False
         launch.started_at = datetime.now(UTC)
         launch.argv = serve_command(self._config, launch.flags)
         try:
@@ -90,13 +91,13 @@ class Measurer:
                 self._benchmark(server, launch, abandon, forgiving)
                 self._score(launch, reference)
                 if probe:
+                    probing = clock()
                     probe(server, launch)
+                    launch.quality_s = clock() - probing
+                measured = True
         except LaunchError as error:
             launch.state, launch.failure, launch.score = "failed", error.failure, None
-            searched = launch.flags.get("model") != self._config.baseline_flags.get("model")
-            if searched and error.failure.cause in _MODEL_FAULTS:  # the other checkpoints can still run
-                launch.failure = error.failure.model_copy(update={"cause": "checkpoint_unavailable"})
-            elif error.failure.blame == "machine":
+            if error.failure.blame == "machine":
                 raise MachineError(error.failure, self.folder.log(launch)) from None
         except TooLongError as error:
             launch.state, launch.failure = (
@@ -106,22 +107,12 @@ class Measurer:
             if launch.flags == self._config.baseline_flags:
                 raise
         except BaseException:
-            launch.state = "interrupted"
+            if not measured:  # an interrupt while the server shuts down loses nothing
+                launch.state = "interrupted"
             raise
         finally:
             launch.duration_s = clock() - started
             self.folder.save_launch(launch)
-
-    def starts(self, launch: Measurement) -> Failure | None:
-        """Launches without measuring, and gives the failure if there is one."""
-        try:
-            with (
-                self.timekeeper.enforced(0),
-                self.setup.launcher.launch(launch.flags, self.folder.log(launch), 0),
-            ):
-                return None
-        except LaunchError as error:
-            return error.failure
 
     def _start(self, launch: Measurement, stack: contextlib.ExitStack, attempt: int = 1) -> Server:
         """A fault of the machine may pass (a port, the network), so it gets a few attempts."""
@@ -133,7 +124,8 @@ class Measurer:
         try:
             return stack.enter_context(self.setup.launcher.launch(launch.flags, log, launch.seed))
         except LaunchError as error:
-            if error.failure.blame != "machine" or attempt == _ATTEMPTS:
+            attempts = _ATTEMPTS - (error.failure.cause in AMBIGUOUS_CAUSES)
+            if error.failure.blame != "machine" or attempt >= attempts:
                 raise
             self._note(launch, f"launched again after {error.failure}")
         return self._start(launch, stack, attempt + 1)
@@ -186,7 +178,7 @@ class Measurer:
     ) -> LevelSummary:
         self.progress.phase(launch.id, f"measuring {level}")
         plan = self.setup.workload.plan(level, phase)
-        result = server.play(plan, referee.during(level, plan.measured, launch.levels) if referee else None)
+        result = server.play(plan, referee.during(plan, launch.levels) if referee else None)
         name = f"{phase}-{level.kind}-{level.value:g}"
         self.folder.save_timings(launch, name, scrub(result.to_json(), self._secrets))
         summary = summarise([result], self._config)

@@ -13,6 +13,7 @@ from tuner.config.model import Config
 from tuner.config.workload import Level
 from tuner.experiment.records import Measurement
 from tuner.server.seam import StopRule
+from tuner.workload.plan import LevelPlan
 
 _MARGIN = math.log(1.1)  # well above the noise between launches
 _COMEBACK = math.log(1.2)  # how far ahead of the leader a trial is assumed able to be at each unplayed level
@@ -39,7 +40,10 @@ class Referee:
         elif not any(level.client_limited for level in played):
             self._judge(log_ratios(played, list(self._leader.values()), self._config.objective))
 
-    def during(self, level: Level, planned: int, played: Sequence[LevelSummary]) -> StopRule:
+    def during(self, plan: LevelPlan, played: Sequence[LevelSummary]) -> StopRule:
+        level, planned = plan.level, plan.measured
+        # Only in a warmed-up closed loop are the first requests a fair sample of the level.
+        steady = plan.warmup and level.kind == "concurrency"
         limits = [limit for limit in self._limits if limit.metric.level in (None, level.value)]
         allowed = {limit: count for limit in limits if (count := _allowed_misses(limit, planned)) is not None}
         earlier = log_ratios(played, list(self._leader.values()), self._config.objective)
@@ -50,7 +54,7 @@ class Referee:
                 allowed[limit] -= _misses(limit, record)
                 if allowed[limit] < 0:
                     self.reason = f"it broke {limit} at {level}"
-            if not record.error:
+            if steady and not record.error:
                 succeeded.append(record)
                 count = len(succeeded)
                 # At 16, 32, 64 ... requests, which keeps the cost in step with their number.

@@ -12,7 +12,7 @@ from scipy.special import stdtrit
 from tuner.bench.scoring import Violation, violations
 from tuner.bench.summary import LevelSummary
 from tuner.config.flags import Flags
-from tuner.errors import InfeasibleError, InputError
+from tuner.errors import InfeasibleError, InputError, TunerError
 from tuner.experiment.differences import Difference, environment_differences
 from tuner.experiment.folder import Folder
 from tuner.experiment.records import Experiment, Measurement
@@ -71,6 +71,8 @@ class Reproduction(BaseModel):
                 else "exactly as recorded"
             )
             reason = f"the score is {moved}; up to {tolerance:.1%} worse is allowed"
+        if not failure and (broken or (change or 0) > tolerance) and any(run.client_limited for run in now):
+            raise TunerError(f"cannot judge: {reason}, but the load generator lagged. Use a quieter machine.")
         found = environment_differences(past.manifest.environment, here)
         if not failure and then[0].kv_cache_tokens != now[0].kv_cache_tokens:
             sizes = {"before": then[0].kv_cache_tokens, "after": now[0].kv_cache_tokens}

@@ -112,7 +112,10 @@ def resume(
                 folder.study.unlink()
             study = stack.enter_context(open_study(str(folder.path), url=options.storage))
         study.bury_dead_trials(all_are_dead=not folder.shared_study())
-        if grown and stored.run.stage == "confirm" and not unconfirmed:
+        more_time_only = (
+            config.budget.model_copy(update={"time": stored.config.budget.time}) == stored.config.budget
+        )
+        if stored.run.stage == "confirm" and grown and not (unconfirmed and more_time_only):
             stored.run.stage = "search"
         stored.run.state = "running"
         study.save(outcome=None, run=stored.run)

@@ -18,8 +18,12 @@ def pooled_levels(launches: Sequence[Measurement]) -> list[LevelSummary]:
     return [pool(summaries) for summaries in zip(*measured, strict=True)]
 
 
+def mostly_infeasible(launches: Sequence[Measurement]) -> bool:
+    return sum(not launch.feasible for launch in launches) > len(launches) / 2
+
+
 def paired_gain(test: Confirmation) -> Gain | None:
-    """A 95% t-interval on the log ratios of the pairs, each of which played the same requests."""
+    """A 95% t-interval on the log ratios of the pairs' scores."""
     logs = [
         math.log(after.score / before.score)
         for before, after in zip(test.baseline, test.finalist, strict=False)
@@ -51,6 +55,7 @@ def judge(test: Confirmation, trial: Trial, config: Config) -> Outcome:
     name, launches = f"Trial {trial.number}", f"{len(test.finalist)} fresh launches"
     failure = next((launch.failure for launch in test.finalist if launch.failure), None)
     broken = sum(not launch.feasible for launch in test.baseline)
+    baseline_breaks = not test.baseline or mostly_infeasible(test.baseline)
     steady = sum(not launch.client_limited for launch in test.finalist) >= 2
     if failure or outcome.violations:
         fault = f"failed ({failure})" if failure else f"broke {outcome.violations[0]}"
@@ -60,11 +65,11 @@ def judge(test: Confirmation, trial: Trial, config: Config) -> Outcome:
     elif gain and (gain.low or 0) > 0 and gain.estimate > config.confirm.min_gain:
         outcome.verdict, outcome.winner = "improved", trial.flags
         outcome.reason = f"{name} beat the baseline over {launches} of each, and meets the constraints."
-    elif steady and (not test.baseline or broken > len(test.baseline) / 2):
+    elif steady and baseline_breaks:
         outcome.verdict, outcome.winner = "improved", trial.flags
         fault = f"broke one in {broken} of {len(test.baseline)}" if outcome.before else "does not run"
         outcome.reason = f"{name} met every constraint over {launches}, and the baseline {fault}."
-    elif not test.baseline or broken > len(test.baseline) / 2:
+    elif baseline_breaks:
         outcome.reason = f"{name} cannot be judged, since the load generator was the bottleneck."
     else:
         outcome.verdict, outcome.winner = "keep-baseline", config.baseline_flags
