@@ -79,6 +79,7 @@ def test_any_encoding_and_line_ending_gives_the_same_config(load, encoding):
         ("[true, false]", '["on", off]'),
         ("[none, fp8]", "[null, fp8]"),
         ("8192", "8K"),
+        ("  trials: 40", "\xa0\xa0trials:\xa040"),
         ("{min: 4, max: 512}", '{min: "4", max: "512"}'),
         ("120s", "2 minutes"),
         ("8h", "7h 60m"),
@@ -106,6 +107,9 @@ def test_other_spellings_give_the_same_config(load, clean, typed):
         ("{min: 4, max: 512}", "{min: 512, max: 4}", 9, "Swap them"),
         ("{min: 4, max: 512}", "{min: 4, mx: 512}", 9, 'Did you mean "max"?'),
         ("[none, fp8]", "[]", 11, "no values"),
+        ("8h", "8", 18, "8h, 8m or 8s"),
+        ("{min: 4, max: 512}", "[512, 1,024]", 9, "like 2048"),
+        ("{min: 4, max: 512}", "4, 16", 9, "like [4, 16]"),
         ("8h", "8 fortnights", 18, "like 200ms"),
         ("trials: 40", "trials: many", 19, "integer"),
         ("  timeout", "\ttimeout", 14, "Indent with spaces"),
@@ -143,6 +147,22 @@ def test_secrets_leave_the_config_for_the_environment(load):
         "VLLM_API_KEY": "${VLLM_API_KEY}",
     }
     assert config.server.flags == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "secret"),
+    [
+        ("HF_TOKEN_2", "abcdefg", True),
+        ("MINE", "hf_" + "a" * 34, True),
+        ("HTTPS_PROXY", "http://me:word@proxy", True),
+        ("VLLM_PER_TOKEN_SCALE", "1", False),
+        ("HF_TOKEN_PATH", "/run/token", False),
+    ],
+)
+def test_a_secret_is_known_by_its_name_or_its_look(load, name, value, secret):
+    with mock.patch.dict(os.environ):
+        stored = load(json.dumps({"model": "m", "server": {"env": {name: value}}})).server.env[name]
+    assert stored == (f"${{{name}}}" if secret else value)
 
 
 def test_a_limit_at_one_level_leaves_the_default_error_limit_on_the_others(load):

@@ -129,3 +129,19 @@ def test_a_quality_check_that_got_no_answers_is_repeated_in_confirmation(lab):
     )
     lab.set(search={"kv-cache-dtype": ["fp8"], "max-num-seqs": [8]}, confirm={"launches": 2}).run()
     assert lab.status()["verdict"] == "keep-baseline"
+
+
+def test_a_run_with_no_time_for_any_candidate_says_so_and_gives_no_verdict(lab, play):
+    lab.set(budget={"time": "125s"})
+    with pytest.raises(TunerError, match="before any candidate"):
+        play(lambda seqs, launch: 1 / seqs)
+    assert play(lambda seqs, launch: 1 / seqs, time=9000).outcome.verdict == "improved"
+
+
+def test_a_tie_goes_to_the_baselines_precision(lab, play):
+    lab.set(search={"kv-cache-dtype": ["fp8", "auto"], "max-num-seqs": [8]})
+    outcome = play(lambda seqs, launch: 0.995 / seqs if launch == 2 else 1 / seqs).outcome
+    assert outcome.winner["kv-cache-dtype"] == "auto"
+    assert [(effect.flag, effect.gain) for effect in outcome.effects] == [
+        ("max-num-seqs", pytest.approx(0.875))
+    ]

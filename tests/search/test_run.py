@@ -179,6 +179,16 @@ def test_a_fast_precision_that_answers_wrongly_cannot_win_and_is_checked_once(la
     assert status["winner"]["flags"]["kv-cache-dtype"] == "auto"
 
 
+def test_a_precision_that_the_gpu_cannot_run_is_tried_once_and_a_named_gpu_is_not_claimed(lab):
+    refusal = "ValueError: No valid attention backend found for cuda."
+    lab.scripted.script(rules=rules(({"kv-cache-dtype": "fp8"}, {"exit_log": refusal})))
+    lab.set(search={"kv-cache-dtype": ["fp8", "auto"], "max-num-seqs": [8, 16]}, quality={"check": False})
+    result = lab.set(server={"gpu": "L40S", "env": {"CUDA_VISIBLE_DEVICES": ""}}).run()
+    assert lab.launched("kv-cache-dtype") == [None, "fp8", "auto", "auto"]
+    assert "not detected" in result.stdout
+    assert "not detected" in lab.invoke("export", lab.out).stdout
+
+
 def test_explain_measures_what_each_flag_earned(lab):
     lab.scripted.script(rules=[{"when": {"max-num-seqs": 1}, "set": {"ttft_ms": 300}}])
     lab.set(search={"max-num-seqs": [8], "max-num-batched-tokens": [512]}).run("--explain")

@@ -11,7 +11,7 @@ import typer
 
 from tuner.cli.options import AsJson, ConfigPath, StudyName, err, out
 from tuner.cli.status import status_json
-from tuner.config.units import parse_seconds
+from tuner.config.units import parse_long_seconds
 from tuner.errors import InputError, TunerError
 from tuner.experiment.folder import Folder
 
@@ -156,7 +156,7 @@ def _budget(trials: int | None, time: str | None, exhaust: bool) -> dict[str, An
 
 def _seconds(option: str, text: str) -> float:
     try:
-        return parse_seconds(text)
+        return parse_long_seconds(text)
     except ValueError as error:
         raise InputError(f"{option}: {error}") from None
 

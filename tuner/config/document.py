@@ -41,7 +41,7 @@ class Document:
     def read(cls, path: Path) -> Self:
         document = cls(str(path))
         try:
-            root = yaml.compose(_text(path), Loader=yaml.SafeLoader)
+            root = yaml.compose(_plain_spaces(_text(path)), Loader=yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             mark, problem = error.problem_mark, error.problem or ""
             fix = (
@@ -115,6 +115,12 @@ def _scalar(node: yaml.Node) -> Any:
     if kind == "float" and re.fullmatch(r"[+-]?(\d+\.\d*|\.\d+)([eE][+-]\d+)?", text):
         return float(text)
     return text
+
+
+def _plain_spaces(text: str) -> str:
+    """Text pasted from a web page has no-break spaces in its indentation and after its keys."""
+    structure = r"(?m)^[ \xa0]*(?:-[ \xa0]+)?(?:[\w.-]+[ \xa0]*:[ \xa0]*)?"
+    return re.sub(structure, lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _text(path: Path) -> str:

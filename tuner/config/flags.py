@@ -23,6 +23,7 @@ _SHORT = {
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SIZES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 # Values of these are names, even where they look like numbers or switches.
+_LIST_FLAGS = ("device-ids", "numa-bind-cpus")  # these take their list with commas
 _TEXT_FLAGS = ("model", "tokenizer", "revision", "tokenizer-revision", "code-revision", "served-model-name")
 
 
@@ -70,6 +71,10 @@ def _from_text(name: str, text: str) -> FlagValue:
         return text
     if text.lower() in _SWITCH_WORDS:
         return _SWITCH_WORDS[text.lower()]
+    if (
+        re.fullmatch(r"0\d+|\d+(,\s*\d+)+", text) and name not in _LIST_FLAGS
+    ):  # YAML reads [2,048] as 2 and 048
+        raise ValueError(f'"{name}" cannot be "{text}". Write numbers like 2048, and lists like [4, 16].')
     if re.fullmatch(r"[+-]?\d{1,30}", text):
         return int(text)
     if re.fullmatch(r"[+-]?(\d{1,15}\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", text):

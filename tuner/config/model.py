@@ -12,7 +12,7 @@ from tuner.config.flags import Flags, FlagsField, overlay
 from tuner.config.gpu import GpuFigures
 from tuner.config.metrics import Constraint, ConstraintField, Metric, MetricField
 from tuner.config.space import SpaceField
-from tuner.config.units import PositiveSeconds, Share
+from tuner.config.units import LongSeconds, PositiveSeconds, Share
 from tuner.config.workload import WorkloadConfig
 from tuner.errors import suggest
 
@@ -88,7 +88,7 @@ class QualityConfig(Section):
 
 
 class BudgetConfig(Section):
-    time: PositiveSeconds | None = None
+    time: LongSeconds | None = None
     """For the whole run, confirmation included."""
     trials: int = Field(40, ge=0)
     """Candidates launched by the search, baseline and confirmation aside."""

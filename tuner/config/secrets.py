@@ -9,13 +9,18 @@ from tuner.errors import InputError
 SECRET_FLAGS = {"api-key": "VLLM_API_KEY", "hf-token": "HF_TOKEN"}
 """Flags that would show a secret in the process list, and the variables that vLLM reads instead."""
 
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|PASS|PWD|AUTH|HEADERS)$|SECRET|PASSW|CREDENTIAL", re.I)
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|KEY|APIKEY|PASS|PWD|AUTH|HEADERS)(_|$)|SECRET|PASSW|CREDENTIAL", re.I)
+_PLAIN_NAME = re.compile(r"^PWD$|_(FILE|PATH|DIR|SOCK)$")
+_TOKEN = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,})")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/:@\s]*):[^\s\"']+@")
 _SHORTEST_SECRET = 6  # scrubbing "1" or "true" from a log would wreck it
 
 
 def is_secret(name: str, value: str) -> bool:
-    return name != "PWD" and bool(_SECRET_NAME.search(name) or _URL_PASSWORD.search(value))
+    plain = _PLAIN_NAME.search(name) or re.fullmatch(r"\d{0,5}|true|false", value, re.I)
+    return bool(
+        (_SECRET_NAME.search(name) and not plain) or _URL_PASSWORD.search(value) or _TOKEN.search(value)
+    )
 
 
 def referenced_name(value: str) -> str | None:
@@ -26,13 +31,11 @@ def referenced_name(value: str) -> str | None:
 
 def resolve(env: Mapping[str, str]) -> dict[str, str]:
     """`server.env` with each reference filled in from the environment."""
-    resolved = {}
-    for name, value in env.items():
-        source = referenced_name(value)
-        if source and source not in os.environ:
-            raise InputError(f"server.env needs {source}, which is not set. Run `export {source}=...` first.")
-        resolved[name] = os.environ[source] if source else value
-    return resolved
+    sources = {name: source for name, value in env.items() if (source := referenced_name(value))}
+    if missing := [source for source in sources.values() if source not in os.environ]:
+        exports = " ".join(f"{source}=..." for source in dict.fromkeys(missing))
+        raise InputError(f"server.env needs variables that are not set. Run `export {exports}` first.")
+    return {**env, **{name: os.environ[source] for name, source in sources.items()}}
 
 
 def secret_values(env: Mapping[str, str]) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 _UNITS = {
@@ -28,6 +28,14 @@ def parse_seconds(value: Any) -> float:
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
 
 
+def parse_long_seconds(value: Any) -> float:
+    """As `parse_seconds`, where a small bare number more likely means hours."""
+    text = str(value).strip()
+    if re.fullmatch(_NUMBER, text) and float(text) <= 24:
+        raise ValueError(f'"{text}" needs a unit: {text}h, {text}m or {text}s.')
+    return parse_seconds(value)
+
+
 def parse_share(value: Any) -> float:
     """The fraction in `1%` or `0.01`."""
     match = re.fullmatch(rf"({_NUMBER})\s*(%?)", str(value).strip().lower())
@@ -47,4 +55,11 @@ def format_seconds(seconds: float) -> str:
 _TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
 Seconds = Annotated[float, Field(ge=0), BeforeValidator(parse_seconds), _TEXT_OR_NUMBER]
 PositiveSeconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _TEXT_OR_NUMBER]
+LongSeconds = Annotated[
+    float,
+    Field(gt=0),
+    BeforeValidator(parse_long_seconds),
+    PlainSerializer(lambda seconds: f"{seconds:.15g}s", return_type=str),
+    _TEXT_OR_NUMBER,
+]
 Share = Annotated[float, BeforeValidator(parse_share), _TEXT_OR_NUMBER]

@@ -50,7 +50,7 @@ def print_findings(findings: list[Finding], console: Console) -> None:
         if finding.fix:
             console.print(f"{'->':>8} {finding.fix}", style="dim", soft_wrap=True)
     counts = Counter(finding.severity for finding in findings)
-    verdict = "A run cannot start" if counts["error"] else "Ready to run"
+    verdict = "Not ready" if counts["error"] else "Ready to run"
     console.print(f"\n{verdict}: {_count(counts['error'], 'error')}, {_count(counts['warning'], 'warning')}.")
 
 

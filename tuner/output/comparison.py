@@ -20,13 +20,13 @@ class Side(BaseModel):
     confirmed: bool
     simulated: bool
     flags: Flags | None  # what the run recommends
-    levels: list[LevelSummary]  # the figures of those flags
+    levels: list[LevelSummary]  # the figures of those flags, or of the nearest miss
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
         outcome, config = experiment.outcome, experiment.config
         winner = outcome.winner if outcome else None
-        levels = []
+        levels = outcome.after or outcome.before if outcome else []
         if outcome and winner is not None:
             levels = outcome.before if winner == config.baseline_flags else outcome.after
         return cls(
@@ -72,7 +72,10 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         console.print(
             f"{letter}: {side.name}, {side.model} ({', '.join(marks)})", style="bold", soft_wrap=True
         )
-        console.print(f"   {'no winner' if side.flags is None else show(side.flags)}", soft_wrap=True)
+        console.print(
+            f"   {'no winner; its nearest miss is shown' if side.flags is None else show(side.flags)}",
+            soft_wrap=True,
+        )
     if {own.level for own in comparison.a.levels} & {own.level for own in comparison.b.levels}:
         print_change(comparison.a.levels, comparison.b.levels, console, headings=("A", "B"))
         console.print("The two were measured at different times, so a small change may be noise.")

@@ -68,7 +68,7 @@ def contents(experiment: Experiment, *, with_charts: bool) -> Contents:
         command = None
     setting = [
         config.model,
-        environment.gpu,
+        environment.gpu_label,
         f"vLLM {environment.vllm_version}",
         f"{manifest.created_at:%Y-%m-%d}",
     ]
@@ -133,6 +133,10 @@ def _diagnosis(experiment: Experiment) -> list[Block]:
     if outcome is None or not (outcome.before or outcome.after):
         return []
     healthy = "No queueing, stalls, cache pressure, errors or saturation show at the loads played."
+    if not all(level.engine for level in (*outcome.before, *outcome.after)):
+        healthy = (
+            "No stalls, errors or saturation show. With no /metrics, its queue and KV cache were not seen."
+        )
     before = diagnose(experiment, experiment.config.baseline_flags, outcome.before)
     flags: Flags | None = outcome.winner if verdict.recommends_change(experiment) else None
     if outcome.winner is None and outcome.trial is not None:
@@ -145,7 +149,9 @@ def _diagnosis(experiment: Experiment) -> list[Block]:
     mended = [Finding(found.title, found.evidence, "") for found in before if found.title not in remaining]
     return [
         Findings(f"Seen in the baseline, and not in the {name}", mended) if mended else None,
-        Findings(f"What limits the {name}", after) if after else f"The {name} is healthy. {healthy}",
+        Findings(f"What limits the {name}", after)
+        if after
+        else f"Nothing was found to limit the {name}. {healthy}",
     ]
 
 

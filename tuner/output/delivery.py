@@ -45,6 +45,8 @@ def export_to(
         remarks.append(f"Wrote {out}")
         if out and format == "vllm-config" and out.suffix not in (".yaml", ".yml"):
             remarks.append("Warning: vLLM reads a config file only if its name ends in .yaml or .yml.")
+        if out and format == "command" and out.suffix in (".yaml", ".yml", ".json", ".service"):
+            remarks.append("Warning: that file holds a shell command. Choose another form with --format.")
     return remarks
 
 

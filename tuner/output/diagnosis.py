@@ -10,7 +10,7 @@ from tuner.config.flags import Flags, integer
 from tuner.experiment.records import Experiment
 from tuner.output.level_tables import kv_cache_full
 from tuner.output.text import count, duration, listed, number, percent, whole
-from tuner.server.rules import batch_defaults
+from tuner.server.rules import default_flags
 
 _STALL_RATIO = 4  # ITL p99 over p50
 _STALL_MS = 100  # a shorter pause goes unnoticed by a reader
@@ -59,7 +59,7 @@ def diagnose(experiment: Experiment, flags: Flags, levels: Sequence[LevelSummary
     if not levels:
         return []
     levels = sorted(levels, key=lambda summary: summary.level.value)
-    flags = batch_defaults(experiment.manifest.environment) | flags
+    flags = default_flags(experiment.manifest.environment) | flags
     seqs = integer(flags, "max-num-active-seqs") or integer(flags, "max-num-seqs") or 1
     queue = list(_queue(levels, seqs, integer(flags, "data-parallel-size") or 1))
     return [

@@ -14,7 +14,9 @@ from tuner.output.text import count, percent
 def environment_table(experiment: Experiment) -> Table:
     environment = experiment.manifest.environment
     gpu = [
-        f"{environment.gpu_count} x {environment.gpu}" if environment.gpu_count > 1 else environment.gpu,
+        f"{environment.gpu_count} x {environment.gpu}"
+        if environment.gpu_count > 1
+        else environment.gpu_label,
         environment.gpu_memory_gib and f"{environment.gpu_memory_gib:.1f} GiB",
         environment.driver and f"driver {environment.driver}",
         experiment.manifest.simulated and "simulated",

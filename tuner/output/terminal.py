@@ -98,7 +98,7 @@ def print_change(
 
 def _print_title(experiment: Experiment, console: Console) -> None:
     config, environment = experiment.config, experiment.manifest.environment
-    place = f" on {environment.gpu}" if environment.gpu else ""
+    place = f" on {environment.gpu_label}" if environment.gpu else ""
     say(console, f"{config.name}: {config.model}{place}, vLLM {environment.vllm_version}", "bold")
     if experiment.manifest.simulated:
         say(console, verdict.SIMULATED, "magenta")
@@ -153,7 +153,7 @@ def print_table(table: Table, console: Console) -> None:
                 Text(one_line(name)), overflow="fold", no_wrap=index < min(table.figures, default=0)
             )
     for index, row in enumerate(table.rows):
-        if row.opens_group and index:
+        if row.opens_group and index and not all(own.opens_group for own in table.rows):
             drawn.add_section()
         drawn.add_row(*(Text(cell.text, _STYLES[cell.tone]) for cell in row.cells))
     console.print(drawn, crop=False)

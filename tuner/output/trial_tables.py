@@ -69,7 +69,7 @@ def flags_table(experiment: Experiment) -> Table:
 
 def _earned(effect: Effect | None, experiment: Experiment) -> Cell:
     if effect is None:
-        return Cell("nothing: it changes no behaviour here", "quiet")
+        return Cell("nothing: it is vLLM's default", "quiet")
     if effect.gain is None:
         return Cell(effect.note or "unknown", "quiet")
     launched = effect.source == "measured" and experiment.explanations

@@ -180,7 +180,7 @@ def unconfirmed_words(experiment: Experiment) -> str | None:
         return (
             "Unconfirmed: these flags were not measured again against the baseline, so the gain may shrink."
         )
-    return "Unconfirmed: the baseline was not measured again."
+    return None  # keeping the baseline claims nothing
 
 
 def cautions(experiment: Experiment) -> list[tuple[str, Tone]]:

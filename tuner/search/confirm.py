@@ -9,7 +9,6 @@ from tuner.experiment.study import Study
 from tuner.search.faults import is_unexplained, nothing_started, run_control
 from tuner.search.finalists import Field
 from tuner.search.gate import Gate
-from tuner.search.loop import describe
 from tuner.search.measure import Measurer
 from tuner.search.timekeeper import OutOfTime
 from tuner.search.verdict import judge
@@ -26,7 +25,7 @@ class Confirmer:
         self._tests = study.read().confirmations
 
     def conclude(self) -> Outcome:
-        """A win that was proved before the budget grew stands, unless a later finalist proves a larger one."""
+        """A win proved before the budget grew stands, unless a later finalist proves a larger one."""
         outcome = self._try_finalists()
         trials = {trial.number: trial for trial in self._study.trials()}
         judged = [self._judge(test, trials[test.trial]) for test in self._tests if test.closed]
@@ -97,7 +96,7 @@ class Confirmer:
         seed = random.Random(f"{self._config.seed} {name} {side}").getrandbits(32)
         launch = Measurement(id=f"{name}-{side}", flags=flags, phase=name, seed=seed)
         self._measurer.measure(launch, probe=self._gate.check, forgiving=False)
-        self._measurer.progress.say(f"{launch.id} -> {describe(launch)}")
+        self._measurer.progress.result(launch, self._config)
         if is_unexplained(launch):  # a sick machine must not decide the verdict
             run_control(launch, [self._baseline, trial], self._measurer)
         return launch

@@ -9,7 +9,7 @@ from tuner.experiment.standing import single_gain
 from tuner.experiment.study import Study
 from tuner.search.measure import Measurer
 from tuner.search.timekeeper import OutOfTime
-from tuner.server.rules import rejection
+from tuner.server.rules import NEWEST, default_flags, rejection, release
 from tuner.simulator.predictor import Predictor, Unsupported
 
 
@@ -19,11 +19,10 @@ def explain(outcome: Outcome, measurer: Measurer, study: Study, *, asked: bool) 
     if outcome.verdict != "improved" or outcome.winner is None or outcome.trial is None:
         return []
     baseline, winner = setup.config.baseline_flags, outcome.winner
-    names = [
-        name
-        for name in changes(baseline, winner)
-        if setup.candidates.key(_reverted(winner, baseline, name)) != setup.candidates.key(winner)
-    ]
+    defaults = default_flags(setup.environment) | {"model": setup.config.model}
+    if release(setup.environment.vllm_version) < NEWEST:  # before that, it is off for hybrid models
+        del defaults["enable-prefix-caching"]
+    names = list(changes(defaults | baseline, defaults | winner))
     effects = [
         Effect(flag=name, before=baseline.get(name), after=winner.get(name), gain=None, source="measured")
         for name in names

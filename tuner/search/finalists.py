@@ -6,7 +6,10 @@ from tuner.bench.scoring import violations
 from tuner.config.model import Config
 from tuner.experiment.records import Confirmation, Measurement, Outcome, Trial
 from tuner.experiment.standing import score_of, single_gain
+from tuner.search.quality import precision
 from tuner.search.verdict import mostly_infeasible, pooled_levels
+
+_TIE = 0.01
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,15 @@ class Field:
             if trial.number not in beaten and trial.score and not trial.barred
             if trial.score < bar or not self.baseline_holds
         ]
-        return min(contenders, key=lambda trial: (trial.state != "complete", score_of(trial)), default=None)
+        contenders = [trial for trial in contenders if trial.state == "complete"] or contenders
+        best = min(map(score_of, contenders), default=0)
+        tied = [trial for trial in contenders if score_of(trial) <= best * (1 + _TIE)]
+        return min(tied, key=lambda trial: (self._precision_changes(trial), score_of(trial)), default=None)
+
+    def _precision_changes(self, trial: Trial) -> int:
+        """A change to the model's arithmetic is a risk, which a tie does not pay for."""
+        usual, own = ({*precision(run.flags).split()} - {"default"} for run in (self.baseline, trial))
+        return len(usual ^ own)
 
     def unconfirmed(self, trial: Trial) -> Outcome:
         """`infeasible` here means that this finalist must give way to the next."""
@@ -70,9 +81,7 @@ class Field:
         story = " ".join(filter(None, (*(lost.reason for lost in beaten), self._remark())))
         if outcome.before and not violations(outcome.before, self.config.limits):
             outcome.verdict, outcome.winner = "keep-baseline", self.baseline.flags
-            lead = (
-                "" if beaten else f"No candidate that may win beat it by {self.config.confirm.min_gain:.0%}."
-            )
+            lead = "" if beaten else f"No eligible candidate beat it by {self.config.confirm.min_gain:.0%}."
             outcome.reason = " ".join(filter(None, ("The baseline meets the constraints.", lead, story)))
             return outcome
         outcome.verdict, outcome.reason = "infeasible", f"Nothing met the constraints. {story}".strip()
@@ -87,7 +96,7 @@ class Field:
 
     def _remark(self) -> str:
         if all(trial.state == "interrupted" for trial in self.trials):
-            return "No candidate was measured; the search's notes say why."
+            return "The search launched no candidate."
         best = min((trial for trial in self.trials if trial.feasible), key=score_of, default=None)
         if best is None or not best.barred:
             return ""

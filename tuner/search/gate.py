@@ -21,7 +21,7 @@ class Gate:
             launch.quality = self._read(server, launch)
 
     def check(self, server: Server, launch: Measurement) -> None:
-        """Judges the launch's precision, unless that has been done. A check that got no answers is repeated."""
+        """Judges the launch's precision, unless that is done. A check that got no answers is repeated."""
         earlier = self.verdict(launch.flags)
         stored = self._study.read().baseline
         baseline = stored.quality if stored else None

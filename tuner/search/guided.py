@@ -21,10 +21,9 @@ from tuner.experiment.records import Measurement
 from tuner.search.strategy import History
 from tuner.search.surrogate import Axis, Belief, Cliffs, Term, Vector, flag_terms, posterior
 from tuner.server.candidates import Candidate, Candidates
-from tuner.server.rules import batch_defaults
+from tuner.server.rules import default_flags
 from tuner.server.seam import Environment
 
-_DEFAULTS: Flags = {"enable-chunked-prefill": True, "enable-prefix-caching": True, "kv-cache-dtype": "auto"}
 _MOST_RANKED = 2500
 # Sizes of the simulator's errors that are expected before any measurement, as logs.
 _OFFSET = 0.7  # the same for every candidate
@@ -56,7 +55,7 @@ class Guided:
         self, config: Config, candidates: Candidates, model: Model, environment: Environment
     ) -> None:
         # vLLM's defaults place an unset flag among the searched values.
-        defaults = _DEFAULTS | batch_defaults(environment) | {"model": config.model}
+        defaults = default_flags(environment) | {"model": config.model}
         self._config = config
         self._model = model
         self._limits = config.limits

@@ -15,7 +15,7 @@ from tuner.experiment.study import Study
 from tuner.search.confirm import Confirmer
 from tuner.search.explain import explain
 from tuner.search.gate import Gate
-from tuner.search.loop import Search, describe
+from tuner.search.loop import Search
 from tuner.search.measure import Measurer
 from tuner.search.progress import Progress
 from tuner.search.timekeeper import OutOfTime, Timekeeper
@@ -117,7 +117,7 @@ class Job:
                     "time ran out before the baseline was measured. Resume with a larger --time."
                 ) from None
         self._study.save(baseline=baseline)
-        self._progress.say(f"baseline -> {describe(baseline)}")
+        self._progress.result(baseline, config)
         return baseline
 
     def _search(self) -> None:

@@ -9,9 +9,9 @@ from functools import partial
 
 import optuna
 
-from tuner.config.flags import changes, show
+from tuner.errors import TunerError
 from tuner.experiment.records import Measurement, Trial
-from tuner.experiment.standing import leader, score_of, single_gain
+from tuner.experiment.standing import leader, score_of
 from tuner.experiment.study import Study
 from tuner.search.faults import reason_to_give_up, shift_blame
 from tuner.search.gate import Gate
@@ -46,6 +46,7 @@ class Search:
             self._candidates.space, self.shortlist.strategy, self._survey, self._config.seed
         )
         study.optuna.sampler = self._sampler
+        self._announced = {trial.number for trial in study.trials() if trial.state != "running"}
 
     def run(self, called_off: Callable[[], bool] = lambda: False) -> str:
         """Measures candidates, waits for other workers' last trials, and says why the search ended."""
@@ -53,12 +54,17 @@ class Search:
         while not called_off():
             self._study.bury_dead_trials()
             history, lost = self._survey()
+            self._announce([trial for _, trial in history.tried])
             reason = final or self._reason_to_end(history, lost)
             if reason is None:
                 final = self._try_one()
             elif history.pending and self._measurer.timekeeper.left_s > 0:
                 self._measurer.progress.phase("search", "waiting for other workers")
                 time.sleep(_POLL_S)
+            elif reason == _OUT_OF_TIME and not history.tried:
+                raise TunerError(
+                    "time ran out before any candidate was measured. Resume with a larger --time."
+                )
             else:
                 return reason
         return "the run has moved on"
@@ -96,7 +102,6 @@ class Search:
                 for name, value in constraint_values(trial, self._config.limits).items():
                     live.set_constraint(name, value)
                 self._study.save_trial(live, trial)
-        self._announce(trial, leader(self._baseline, [*trials, trial]))
         return trial.score or CRASH_SCORE
 
     def _claim(self, live: optuna.Trial, candidate: Candidate) -> Trial:
@@ -146,7 +151,7 @@ class Search:
     def _reason_to_end(self, history: History, lost: list[Candidate]) -> str | None:
         budget, keyed = self._config.budget, self._keyed()
         if not lost and not history.untried:
-            return "every candidate was tried"
+            return "no candidate is left to try"
         if not lost and len({key for key, _ in keyed}) >= budget.trials:
             return f"the budget of {budget.trials} trials is spent"
         durations_s = [trial.duration_s for _, trial in history.tried if trial.state == "complete"]
@@ -159,32 +164,18 @@ class Search:
 
     def _reserve_s(self, trials: Sequence[Trial]) -> float:
         window_s = self._measurer.timekeeper.window_s
-        if window_s is None or self._baseline is None:
-            return 0
+        if window_s is None or self._baseline is None or not any(trial.served for trial in trials):
+            return 0  # until a candidate has been measured, there is nothing to confirm
         best = leader(None, trials) or self._baseline
         download_s = max(self._baseline.startup_s - best.startup_s, 0)  # the first launch's alone
         needed_s = self._config.confirm.launches * (self._baseline.repeat_s - download_s + best.repeat_s)
         return min(needed_s * _RESERVE_MARGIN, max(window_s - self._baseline.duration_s, 0) * _MOST_RESERVED)
 
-    def _announce(self, trial: Trial, best: Measurement | None) -> None:
+    def _announce(self, trials: Sequence[Trial]) -> None:
+        """Each result once, whichever worker measured it."""
         progress = self._measurer.progress
-        progress.say(f"{trial.id} [{show(changes(self._config.baseline_flags, trial.flags))}]")
-        progress.say(f"  -> {describe(trial, self._baseline)}")
-        progress.best = f"best so far {best.id}" + _against(best, self._baseline) if best else ""
-
-
-def describe(launch: Measurement, baseline: Measurement | None = None) -> str:
-    """How a launch went, in a line."""
-    if launch.failure:
-        return f"failed with {launch.failure}"
-    if launch.state == "stopped":
-        return launch.notes[-1]
-    broken = f"; breaks {launch.violations[0]}" if launch.violations else ""
-    lagged = "; limited by the load generator" if launch.client_limited else ""
-    figure = f"score {launch.score:.4g}" if launch.score else "no score"
-    return figure + _against(launch, baseline) + broken + lagged
-
-
-def _against(launch: Measurement, baseline: Measurement | None) -> str:
-    gain = single_gain(baseline, launch) if launch is not baseline else None
-    return f" ({-gain.estimate:+.0%} on the baseline)" if gain else ""
+        for trial in trials:
+            if trial.number not in self._announced:
+                self._announced.add(trial.number)
+                progress.result(trial, self._config, self._baseline)
+        progress.lead(leader(self._baseline, trials), self._config, self._baseline)

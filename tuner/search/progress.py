@@ -9,15 +9,20 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from tuner.config.flags import changes, show
+from tuner.config.model import Config
 from tuner.config.units import format_seconds
+from tuner.experiment.records import Measurement, Trial
+from tuner.experiment.standing import single_gain
+from tuner.output.trial_tables import score_words
+from tuner.output.verdict import gain_words, subject
 
 
 class Progress:
     def __init__(self, console: Console) -> None:
-        self.best = ""
         self.left_s: Callable[[], float] = lambda: math.inf
         self._console = console
-        self._doing = ""
+        self._doing = self._best = ""
         self._spinner = Spinner("dots")
 
     @contextlib.contextmanager
@@ -36,7 +41,15 @@ class Progress:
 
     def say(self, line: str) -> None:
         with contextlib.suppress(OSError, SystemExit):  # a closed terminal or pipe must not end the run
-            self._console.print(Text(line))
+            self._console.print(Text(line), soft_wrap=not self._console.is_terminal)
+
+    def result(self, launch: Measurement, config: Config, baseline: Measurement | None = None) -> None:
+        if isinstance(launch, Trial):
+            self.say(f"{launch.id}: {show(changes(config.baseline_flags, launch.flags))}")
+        self.say(f"{launch.id} -> {_describe(launch, config, baseline)}")
+
+    def lead(self, best: Measurement | None, config: Config, baseline: Measurement | None) -> None:
+        self._best = f"best so far {best.id}{_against(best, config, baseline)}" if best else ""
 
     def phase(self, launch: str, doing: str) -> None:
         before, self._doing = self._doing, f"{launch}: {doing}"
@@ -46,8 +59,24 @@ class Progress:
     def _status(self) -> str:
         left_s = self.left_s()
         time_left = f"{format_seconds(max(left_s, 0))} left" if math.isfinite(left_s) else ""
-        return " | ".join(filter(None, (self._doing, self.best, time_left)))
+        return " | ".join(filter(None, (self._doing, self._best, time_left)))
 
     def _render(self) -> Spinner:
         self._spinner.update(text=Text(self._status()))
         return self._spinner
+
+
+def _describe(launch: Measurement, config: Config, baseline: Measurement | None) -> str:
+    if launch.failure:
+        return f"failed ({launch.failure})"
+    if launch.state == "stopped":
+        return launch.notes[-1]
+    figure = f"{subject(config.objective)} {score_words(launch.score, config.objective)}"
+    broken = f"; breaks {launch.violations[0]}" if launch.violations else ""
+    lagged = "; limited by the load generator" if launch.client_limited else ""
+    return figure + _against(launch, config, baseline) + broken + lagged
+
+
+def _against(launch: Measurement, config: Config, baseline: Measurement | None) -> str:
+    gain = single_gain(baseline, launch) if launch is not baseline else None
+    return f" ({gain_words(gain.estimate, config.objective)})" if gain else ""

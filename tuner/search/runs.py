@@ -9,7 +9,7 @@ from typing import Any
 
 from tuner.config.document import Document
 from tuner.config.load import config_from, load_config
-from tuner.config.model import BudgetConfig, Config
+from tuner.config.model import Config
 from tuner.errors import InputError
 from tuner.experiment.differences import differences, require_comparable
 from tuner.experiment.files import write_atomic
@@ -156,7 +156,7 @@ def _with_new_budget(stored: Attributes, path: Path, budget: dict[str, Any], *, 
         if changed := differences(recorded, config, ignore={"budget", "name"}):
             message = f"only the budget may change on resume, but {'; '.join(map(str, changed))}."
             raise document.error(changed[0].name.split("."), f"{message} Undo that, or start a new run.")
-    new = BudgetConfig.model_validate(config.budget.model_dump() | budget)
+    new = config.budget.model_copy(update=budget)
     return recorded.model_copy(update={"budget": new})
 
 

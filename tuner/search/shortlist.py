@@ -27,9 +27,13 @@ class Shortlist:
         self._worthy = self._screen()
 
     def remaining(self, trials: Sequence[Trial]) -> list[Candidate]:
-        """Less those of a precision that failed the quality check, or a checkpoint that cannot be had."""
+        """Less the precisions that are unsupported or failed the quality check, and lost checkpoints."""
         model_for = self._setup.config.model_for
         barred = {t.precision for t in trials if t.quality_check and t.quality_check.state == "failed"}
+        if not any("backend" in name for name in self._setup.candidates.space):  # else that may be the cause
+            refused = {t.precision for t in trials if t.failure and t.failure.cause == "unsupported_flags"}
+            served = {precision(run.flags) for run in (self._baseline, *trials) if run and run.served}
+            barred |= refused - served
         absent = {
             model_for(t.flags) for t in trials if t.failure and t.failure.cause == "checkpoint_unavailable"
         }

@@ -19,13 +19,19 @@ def ignored_flags(version: str) -> tuple[str, ...]:
     return ("enable-chunked-prefill",) if release(version) < (0, 12) else ()
 
 
-def batch_defaults(environment: Environment) -> Flags:
-    """The limits that apply when they are left unset."""
+def default_flags(environment: Environment) -> Flags:
+    """What vLLM uses for the commonly tuned flags when they are left unset."""
     memory_gib = 0 if "A100" in (environment.gpu or "") else environment.gpu_memory_gib or 0
     seqs, tokens = (256, 2048) if memory_gib < 70 else (1024, 8192)
     if memory_gib >= 160 and release(environment.vllm_version) >= NEWEST:
         tokens = 16384
-    return {"max-num-seqs": seqs, "max-num-batched-tokens": tokens}
+    return {
+        "max-num-seqs": seqs,
+        "max-num-batched-tokens": tokens,
+        "enable-chunked-prefill": True,
+        "enable-prefix-caching": True,
+        "kv-cache-dtype": "auto",
+    }
 
 
 def serve_command(config: Config, flags: Flags) -> list[str]:
@@ -45,7 +51,7 @@ def rejection(flags: Flags, environment: Environment, max_model_len: int | None 
     length = length if length > 0 else max_model_len or 0
     seqs, tokens = integer(flags, "max-num-seqs"), integer(flags, "max-num-batched-tokens")
     chunked = flags.get("enable-chunked-prefill", True) or "enable-chunked-prefill" in ignored_flags(version)
-    defaults = batch_defaults(environment)
+    defaults = default_flags(environment)
     if seqs is None and release(version) < (0, 12):  # later versions lower the default to fit
         seqs = integer(defaults, "max-num-seqs")
     if tokens is None and chunked and flags.get("performance-mode") != "throughput":

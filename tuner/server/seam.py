@@ -54,6 +54,13 @@ class Environment(BaseModel):
     variables: dict[str, str] = {}  # inherited ones that steer vLLM; never secrets
     packages: dict[str, str] = {}  # python, tuner, optuna
 
+    @property
+    def gpu_label(self) -> str | None:
+        """The GPU for a reader, who must not take one that the config merely names for one that was seen."""
+        return (
+            f"{self.gpu} (named in the config, not detected)" if self.gpu and not self.gpu_count else self.gpu
+        )
+
 
 @dataclass(frozen=True)
 class Endpoint:

@@ -17,6 +17,7 @@ from tuner.server.flagcheck import check_flags
 from tuner.server.install import ask_vllm
 from tuner.server.rules import NEWEST, OLDEST, ignored_flags, rejection, release
 from tuner.server.seam import Environment, Launcher
+from tuner.simulator.gpus import GPUS, find_gpu
 from tuner.workload.source import Workload
 
 
@@ -47,6 +48,8 @@ def prepare(
     workload = Workload.load(config.workload, config.seed)
     catalogue = catalogue_for(config)
     config, notes = check_flags(config, catalogue, document)
+    if isinstance(gpu := config.server.gpu, str) and not find_gpu(gpu):
+        notes.append(f'The simulator does not know the GPU "{gpu}". It knows {", ".join(GPUS)}.')
     launcher = launcher_for(config, catalogue.version, gpu_ids, str(path))
     environment = launcher.environment()
     space = config.search or default_space(config, workload, environment, catalogue)

@@ -87,7 +87,7 @@ class Deployment:
     def comments(self, *more: str) -> str:
         """The head of an exported file, as `#` lines that no text can break out of."""
         manifest, name = self.experiment.manifest, self.experiment.config.name
-        hardware = f" on {manifest.environment.gpu}" if manifest.environment.gpu else ""
+        hardware = f" on {manifest.environment.gpu_label}" if manifest.environment.gpu else ""
         how = "Simulated" if manifest.simulated else "Measured"
         revision = f"revision {self.revision}" if self.revision else "revision unknown, so not pinned"
         lines = [

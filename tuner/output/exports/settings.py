@@ -47,7 +47,7 @@ def as_json(deployment: Deployment) -> str:
         "vllm_version": deployment.vllm_version,
         "model": deployment.model,
         "revision": deployment.revision,
-        "gpu": experiment.manifest.environment.gpu,
+        "gpu": experiment.manifest.environment.gpu_label,
         "gpu_count": deployment.gpu_count,
         "flags": deployment.flags,
         "env": deployment.variables,
