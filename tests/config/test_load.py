@@ -165,6 +165,14 @@ def test_a_secret_is_known_by_its_name_or_its_look(load, name, value, secret):
     assert stored == (f"${{{name}}}" if secret else value)
 
 
+def test_relative_paths_start_at_the_config_so_that_a_run_resumes_from_anywhere(load, tmp_path):
+    for name in ("serve.py", "prompts.txt"):
+        (tmp_path / name).touch()
+    config = load("model: m\nserver: {command: python serve.py}\nworkload: {file: prompts.txt}")
+    assert config.server.command == ("python", str(tmp_path / "serve.py"))
+    assert config.workload.file == str(tmp_path / "prompts.txt")
+
+
 def test_a_limit_at_one_level_leaves_the_default_error_limit_on_the_others(load):
     config = load(CLEAN.replace("itl.p99 <= 200ms", "error_rate@2 <= 5%"))
     assert list(map(str, config.limits)) == ["error_rate@2 <= 5%", "error_rate@1 <= 1%"]

@@ -62,8 +62,9 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     if "model" in (data["search"] or {}):
         data["search"]["model"] = [model(name) for name in data["search"]["model"]]
     for command in filter(None, (data["server"]["command"], data["quality"]["command"])):
-        if "/" in command[0]:
-            command[0] = str(found(command[0]) or command[0])
+        for index, word in enumerate(command[:2]):  # the program, and the script that it may be given
+            if word.endswith((".py", ".sh")) if index else "/" in word:
+                command[index] = str(found(word) or word)
 
 
 def _withhold_secrets(data: dict[str, Any], document: Document) -> None:

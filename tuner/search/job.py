@@ -116,6 +116,7 @@ class Job:
                 raise TunerError(
                     "time ran out before the baseline was measured. Resume with a larger --time."
                 ) from None
+        self._note_revisions()
         self._study.save(baseline=baseline)
         self._progress.result(baseline, config)
         return baseline
@@ -136,14 +137,17 @@ class Job:
         self._run = self._run.model_copy(update=changes)
         self._study.save(run=self._run)
 
-    def _finish(self, **changes: object) -> None:
-        # A model's revision is known only once its first launch has downloaded it.
+    def _note_revisions(self) -> None:
+        """A model's revision is known only once its first launch has downloaded it."""
         manifest = self._study.read().manifest
         manifest.environment.model_revisions = (
             self._setup.launcher.environment().model_revisions | manifest.environment.model_revisions
         )
         self._study.save(manifest=manifest)
         self._folder.describe(self._setup.config, manifest)
+
+    def _finish(self, **changes: object) -> None:
+        self._note_revisions()
         self._beat()
         self._advance(**changes)
         if self._folder.shared_study() and self._run.state == "finished":
