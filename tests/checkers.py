@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _KUBERNETES_VERSION = "1.31"
+_PINS = str(Path(__file__).parents[1] / "constraints.txt")
 
 
 def compose_config(path, **variables):
@@ -89,5 +90,5 @@ def _python_package(module, distribution):
     with _one_at_a_time():
         importlib.invalidate_caches()
         if not importlib.util.find_spec(module):
-            _install([sys.executable, "-m", "pip", "install", "--quiet", distribution])
+            _install([sys.executable, "-m", "pip", "install", "--quiet", "--constraint", _PINS, distribution])
             importlib.invalidate_caches()
