@@ -2,6 +2,7 @@ import gzip
 import os
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -63,6 +64,20 @@ def test_a_launch_is_private_quiet_and_logged(lab, monkeypatch):
         assert server.kv_cache_tokens == 72496
     assert (record["flags"]["host"], record["env"]["VLLM_NO_USAGE_STATS"]) == ("127.0.0.1", "1")
     assert (lab.out / "server.log").stat().st_size > 20 * 10**6
+
+
+def test_one_launchs_garbage_is_gone_by_the_next(lab):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    setup, garbage = prepare(lab.path), Cycle()
+    left = weakref.ref(garbage)
+    with setup.launcher.launch({}, lab.out / "first.log", 0) as server:
+        server.play(setup.workload.plan(setup.config.workload.levels[0], "search"))
+    del garbage
+    with setup.launcher.launch({}, lab.out / "second.log", 0):
+        assert left() is None
 
 
 def test_a_stale_server_on_the_same_port_is_not_taken_for_this_launch(lab, monkeypatch):

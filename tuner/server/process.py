@@ -1,6 +1,7 @@
 """Real vLLM behind the seam: `vllm serve` as a child process on a fresh loopback port."""
 
 import contextlib
+import gc
 import os
 import socket
 import subprocess
@@ -70,6 +71,8 @@ class ProcessLauncher:
             supervised(argv, env, log, secret_values(server.variables), server.cpus) as process,
             _pinned(self._client_cpus),
         ):
+            # Playing a level freezes the collector, which keeps it from ever reaching old garbage by itself.
+            gc.collect()
             yield ProcessServer(process, endpoint, log, server.startup_timeout)
 
     def _wait_for_gpu(self) -> None:
