@@ -145,3 +145,13 @@ def test_a_tie_goes_to_the_baselines_precision(lab, play):
     assert [(effect.flag, effect.gain) for effect in outcome.effects] == [
         ("max-num-seqs", pytest.approx(0.875))
     ]
+
+
+def test_a_trial_that_differs_from_the_winner_in_one_flag_explains_it_with_no_launch(lab, play):
+    lab.set(search={"max-num-seqs": [1, 8], "max-num-batched-tokens": [512]})
+    run = play(lambda seqs, launch: 1 / seqs)
+    assert [(own.flag, own.source) for own in run.outcome.effects] == [
+        ("max-num-seqs", "measured"),
+        ("max-num-batched-tokens", "simulated"),
+    ]
+    assert not run.explanations

@@ -192,6 +192,7 @@ def test_a_precision_that_the_gpu_cannot_run_is_tried_once_and_a_named_gpu_is_no
 def test_explain_measures_what_each_flag_earned(lab):
     lab.scripted.script(rules=[{"when": {"max-num-seqs": 1}, "set": {"ttft_ms": 300}}])
     lab.set(search={"max-num-seqs": [8], "max-num-batched-tokens": [512]}).run("--explain")
+    assert lab.launched() == [1, 8, 1, 8]
     effects = {effect["flag"]: effect for effect in lab.status()["outcome"]["effects"]}
     assert {effect["source"] for effect in effects.values()} == {"measured"}
     assert effects["max-num-seqs"]["gain"] > max(0.7, effects["max-num-batched-tokens"]["gain"])

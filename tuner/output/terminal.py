@@ -125,12 +125,12 @@ def _print_answer(experiment: Experiment, console: Console) -> None:
         return  # there is nothing to launch, and the lines above say why
     console.print()
     say(console, "Launch command:", "bold")
-    say(console, command)
+    console.print(Text(one_line(command)), soft_wrap=True)  # so that it stays whole when copied
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    """One line, left for the terminal to wrap, so that a copied command stays whole."""
-    console.print(Text(one_line(text).rstrip(), style), soft_wrap=True)
+    """One line. A terminal gets it wrapped between words."""
+    console.print(Text(one_line(text).rstrip(), style), soft_wrap=not console.is_terminal)
 
 
 def print_table(table: Table, console: Console) -> None:

@@ -72,7 +72,8 @@ def _earned(effect: Effect | None, experiment: Experiment) -> Cell:
         return Cell("nothing: it is vLLM's default", "quiet")
     if effect.gain is None:
         return Cell(effect.note or "unknown", "quiet")
-    launched = effect.source == "measured" and experiment.explanations
+    several = experiment.outcome and len(experiment.outcome.effects) > 1  # a lone flag's gain is confirmed
+    launched = effect.source == "measured" and several
     doubtful = launched and abs(effect.gain) < _launch_noise(experiment)
     source = "simulated" if experiment.manifest.simulated else effect.source
     words = verdict.gain_words(effect.gain, experiment.config.objective)

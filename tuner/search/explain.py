@@ -39,12 +39,20 @@ def explain(outcome: Outcome, measurer: Measurer, study: Study, *, asked: bool) 
     has_room = (
         measurer.timekeeper.window_s and measurer.timekeeper.left_s > 2 * len(names) * reference.repeat_s
     )
+    known = [*experiment.explanations, *(trial for trial in experiment.trials if trial.state == "complete")]
     unmeasured = []
     for effect in effects:
         flags = _reverted(winner, baseline, effect.flag)
         if reason := rejection(flags, setup.environment, reference.max_model_len):
             effect.note = f"cannot be reverted alone: {reason}"
-        elif not (asked or has_room) or not _measure(effect, flags, reference, measurer, study):
+            continue
+        key = setup.candidates.key(flags)
+        without = next((run for run in known if setup.candidates.key(run.flags) == key), None)
+        if without is None and (asked or has_room):
+            without = _launch(effect.flag, flags, reference, measurer, study)
+        if without:
+            _weigh(effect, without, reference)
+        else:
             unmeasured.append(effect)
     if unmeasured:
         _estimate(unmeasured, winner, measurer, experiment.launches)
@@ -55,24 +63,27 @@ def _reverted(winner: Flags, baseline: Flags, name: str) -> Flags:
     return overlay(winner, {name: baseline.get(name)})
 
 
-def _measure(effect: Effect, flags: Flags, reference: Measurement, measurer: Measurer, study: Study) -> bool:
+def _launch(
+    name: str, flags: Flags, reference: Measurement, measurer: Measurer, study: Study
+) -> Measurement | None:
     done = study.read().explanations
-    launch = next((launch for launch in done if launch.flags == flags), None)
-    if launch is None:
-        launch = Measurement(id=f"explain-{len(done) + 1}-{effect.flag}", flags=flags, phase=reference.phase)
-        launch.seed = reference.seed + len(done) + 1
-        try:
-            measurer.measure(launch)
-        except OutOfTime:
-            return False
-        study.save(explanations=[*done, launch])
+    launch = Measurement(id=f"explain-{len(done) + 1}-{name}", flags=flags, phase=reference.phase)
+    launch.seed = reference.seed + len(done) + 1
+    try:
+        measurer.measure(launch)
+    except OutOfTime:
+        return None
+    study.save(explanations=[*done, launch])
+    return launch
+
+
+def _weigh(effect: Effect, launch: Measurement, reference: Measurement) -> None:
     gain = single_gain(launch, reference)
     effect.gain = gain.estimate if gain else None
     if launch.failure:
         effect.note = f"without it, the launch failed with {launch.failure}"
     elif launch.violations:
         effect.note = f"without it, the launch breaks {launch.violations[0]}"
-    return True
 
 
 def _estimate(effects: list[Effect], winner: Flags, measurer: Measurer, launches: list[Measurement]) -> None:
