@@ -13,6 +13,7 @@ from tuner import __version__
 from tuner.cli import bench, doctor, export, init, plan, report, reproduce, run, status
 from tuner.cli.options import err
 from tuner.errors import TunerError
+from tuner.signals import raising
 
 app = typer.Typer(
     help="Finds the vLLM flags that serve your traffic best, and proves the gain.",
@@ -79,9 +80,7 @@ def _stopping_on_signals() -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
-    try:
+    with contextlib.ExitStack() as stack:
+        for number in numbers:
+            stack.enter_context(raising(KeyboardInterrupt, number))
         yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -4,12 +4,12 @@ import contextlib
 import math
 import re
 import signal
-import threading
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from tuner.errors import InputError
 from tuner.server.seam import Launcher
+from tuner.signals import raising
 
 _LONGEST_WIND_DOWN_S = 30
 
@@ -49,23 +49,11 @@ class Timekeeper:
         if self._launcher.simulated or math.isinf(allowed_s):
             yield
             return
-
-        def expire(*_: object) -> None:
-            raise _Alarm
-
-        previous = signal.signal(signal.SIGUSR1, expire)
-        timer = threading.Timer(allowed_s, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
-        timer.daemon = True
-        timer.start()
         try:
-            yield
+            with raising(_Alarm, signal.SIGUSR1, after_s=allowed_s):
+                yield
         except _Alarm:
             raise OutOfTime from None
-        finally:
-            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-            timer.cancel()
-            timer.join()
-            signal.signal(signal.SIGUSR1, previous)
 
 
 def seconds_until(text: str, now: datetime | None = None) -> float:
