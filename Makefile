@@ -15,7 +15,7 @@ check: $(READY)
 
 # The tests mostly wait on scripted servers, so more workers than cores pay off.
 test: $(READY)
-	$(BIN)/pytest -q -n 4 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-system: $(READY)
 	$(BIN)/pytest -q -n 3 --dist worksteal -m system

@@ -9,7 +9,7 @@ SIMULATED = {"launcher": "simulated", "flags": {"max-model-len": 4096}}
 
 
 def test_a_moved_folder_reproduces_alone_and_a_slower_server_does_not(lab, tmp_path):
-    lab.scripted.script(ttft_ms=600, rules=[{"when": {"max-num-seqs": 1}, "set": {"ttft_ms": 350}}])
+    lab.scripted.script(ttft_ms=1500, rules=[{"when": {"max-num-seqs": 1}, "set": {"ttft_ms": 700}}])
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"prompt": f"private question {n}"}) + "\n" for n in range(20)))
     lab.set(search={"max-num-seqs": [8]}, workload={"file": "prompts.jsonl", "prompt_tokens": None})
@@ -32,7 +32,7 @@ def test_a_moved_folder_reproduces_alone_and_a_slower_server_does_not(lab, tmp_p
     ]
     assert sent[0] & sent[1]
 
-    lab.scripted.script(ttft_ms=780, version="0.19.1", kv_cache_tokens=1000000)
+    lab.scripted.script(ttft_ms=1950, version="0.19.1", kv_cache_tokens=1000000)
     slower = json.loads(lab.invoke("reproduce", lab.out, "--json", expect=4).stdout)
     assert slower["change"] > 0.15
     assert {"vLLM version", "KV cache capacity (tokens)"} == {

@@ -60,7 +60,7 @@ def test_a_fast_candidate_that_refuses_requests_loses_to_a_slower_clean_one(lab)
     lab.scripted.script(
         rules=rules(({"max-num-seqs": 8}, {"ttft_ms": 1, "fault": "status", "fault_share": 0.5}))
     )
-    lab.run()
+    lab.set(workload={"requests": 16}).run()
     assert lab.status()["winner"]["flags"] == {"max-num-seqs": 16}
     assert states(lab) == ["stopped", "complete"]
 
@@ -96,7 +96,7 @@ def test_a_finalist_that_breaks_a_constraint_in_confirmation_gives_way_to_the_ne
         "launch": {"min": 4},
         "set": {"fault": "status", "fault_share": 0.5},
     }
-    lab.scripted.script(rules=[*rules(({"max-num-seqs": 16}, {"ttft_ms": 100})), flaky])
+    lab.scripted.script(rules=[*rules(({"max-num-seqs": 16}, {"ttft_ms": 200})), flaky])
     lab.set(confirm={"launches": 2}, constraints=["latency.p95 <= 400ms"]).run()
     status = lab.status()
     assert [test["trial"] for test in status["confirmations"]] == [0, 1]

@@ -59,7 +59,7 @@ def test_an_unusable_storage_is_explained_without_its_password(url):
 @pytest.mark.system
 @pytest.mark.timeout(900)
 def test_three_workers_finish_one_study_on_postgresql_while_one_is_killed(lab, tmp_path):
-    lab.scripted.script(startup_s=1, record_env=["WHO"])
+    lab.scripted.script(startup_s=3, record_env=["WHO"])
     lab.set(search={"max-num-seqs": {"min": 2, "max": 19, "step": 1}}, sampler="tpe", budget={"trials": 14})
     lab.set(confirm={"launches": 2}, constraints=["latency.p95 <= 400ms"])
 
