@@ -11,6 +11,7 @@ from tuner.errors import InputError, TunerError
 from tuner.host.doctor import examine
 from tuner.host.finding import Finding
 from tuner.host.gpus import gpu_groups, parallel_range
+from tuner.output.text import count
 from tuner.server.setup import Setup, prepare
 
 _STYLES = {"ok": "green", "note": "cyan", "warning": "yellow", "error": "bold red"}
@@ -37,7 +38,7 @@ def _setup_findings(path: Path, setup: Setup) -> list[Finding]:
     installed = [] if setup.launcher.simulated else [Finding("vllm", "ok", f"vLLM {version} is installed.")]
     return [
         *installed,
-        Finding("config", "ok", f"{path} is valid, with {_count(candidates, 'candidate')} to choose from."),
+        Finding("config", "ok", f"{path} is valid, with {count(candidates, 'candidate')} to choose from."),
         *(Finding("config", "note", note, "Edit the config if that is not meant.") for note in setup.notes),
     ]
 
@@ -51,8 +52,4 @@ def print_findings(findings: list[Finding], console: Console) -> None:
             console.print(f"{'->':>8} {finding.fix}", style="dim", soft_wrap=True)
     counts = Counter(finding.severity for finding in findings)
     verdict = "Not ready" if counts["error"] else "Ready to run"
-    console.print(f"\n{verdict}: {_count(counts['error'], 'error')}, {_count(counts['warning'], 'warning')}.")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    console.print(f"\n{verdict}: {count(counts['error'], 'error')}, {count(counts['warning'], 'warning')}.")

@@ -19,12 +19,17 @@ def ignored_flags(version: str) -> tuple[str, ...]:
     return ("enable-chunked-prefill",) if release(version) < (0, 12) else ()
 
 
+def default_batch_limits(gpu: str, memory_gib: float, version: tuple[int, ...]) -> tuple[int, int]:
+    """max-num-seqs and max-num-batched-tokens, when they are left unset."""
+    if memory_gib < 70 or "A100" in gpu.upper():
+        return 256, 2048
+    return 1024, 16384 if memory_gib >= 160 and version >= (0, 35) else 8192
+
+
 def default_flags(environment: Environment) -> Flags:
     """What vLLM uses for the commonly tuned flags when they are left unset."""
-    memory_gib = 0 if "A100" in (environment.gpu or "") else environment.gpu_memory_gib or 0
-    seqs, tokens = (256, 2048) if memory_gib < 70 else (1024, 8192)
-    if memory_gib >= 160 and release(environment.vllm_version) >= NEWEST:
-        tokens = 16384
+    version = release(environment.vllm_version)
+    seqs, tokens = default_batch_limits(environment.gpu or "", environment.gpu_memory_gib or 0, version)
     return {
         "max-num-seqs": seqs,
         "max-num-batched-tokens": tokens,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tuner.config.flags import Flags, FlagValue, integer, show
 from tuner.config.gpu import GpuFigures
+from tuner.server.rules import default_batch_limits
 from tuner.simulator.shape import Quantization, Shape
 
 Version = tuple[int, int]
@@ -170,10 +171,7 @@ def resolve(flags: Flags, shape: Shape, gpu: GpuFigures, version: Version) -> Se
 
 def _batch_sizes(flags: Flags, gpu: GpuFigures, version: Version, unchunked: int | None) -> tuple[int, int]:
     """max-num-seqs and max-num-batched-tokens. Without chunking, a step must hold `unchunked` tokens."""
-    large = gpu.memory_gib >= 70 and "A100" not in gpu.name.upper()
-    seqs, tokens = (1024, 8192) if large else (256, 2048)
-    if gpu.memory_gib >= 160 and version >= (0, 35):
-        tokens = 16384
+    seqs, tokens = default_batch_limits(gpu.name, gpu.memory_gib, version)
     if flags.get("performance-mode") == "throughput":
         seqs, tokens = 2 * seqs, 2 * tokens
     tokens = _count(flags, "max-num-batched-tokens") or max(tokens, unchunked or 0)

@@ -64,11 +64,6 @@ class Workload:
         return self._extremes[0].context_tokens
 
     @property
-    def typical_context(self) -> int:
-        """The mean prompt and output of a request's longest call."""
-        return round(fmean(max(call.context_tokens for call in own.calls) for own in self._typical))
-
-    @property
     def peak_concurrency(self) -> int | None:
         """None in an open loop, where the server's speed decides it."""
         levels = self.config.levels
