@@ -47,6 +47,8 @@ class Run:
             name: value for name, value in row.items() if value and ("-" in name or name in _PLAIN_FLAGS)
         }
         flags.setdefault("max-model-len", "auto")  # not published, and the model's own may not fit
+        if row.get("spec-method", "").startswith("eagle"):
+            flags["spec-model"] = "draft"  # the simulator takes all of EAGLE's to be alike
         for name, stand_in in _STAND_INS.items():
             model = model.replace(name, stand_in)
         workload = self._workload() if "prompt" in row else {}

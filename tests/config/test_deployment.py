@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tuner.config.deployment import describe, gpus_needed, is_own, members, misfit, pruned
 from tuner.config.flags import arguments
+from tuner.config.model import Config
 from tuner.errors import InputError
 from tuner.run.variants import unfit
 from tuner.setup.prepare import prepare
@@ -133,6 +134,16 @@ def test_speculation_under_a_role_is_not_searched_on_random_words(prepared):
     assert [own.flags for own in setup.candidates.all] == [{"prefill.replicas": 1, "gpus": 2}]
     assert any("decode.speculative-config is not searched" in note for note in setup.notes)
     assert draft["model"] in [own.name for own in checkpoints(setup.config)]
+
+
+@pytest.mark.parametrize("role", ["", "decode.", "light."])
+@pytest.mark.parametrize("place", ["baseline", "search"])
+@pytest.mark.parametrize("name", ["spec-model", "speculative-config.model"])
+@pytest.mark.parametrize(("draft", "loaded"), [("org/draft", ["org/draft"]), ("ngram_gpu", [])])
+def test_a_draft_is_among_the_checkpoints_however_it_is_named(role, place, name, draft, loaded):
+    flags = {role + name: [draft] if place == "search" else draft}
+    config = Config.model_validate({"model": "org/main", place: flags})
+    assert [own.name for own in checkpoints(config)] == ["org/main", *loaded]
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode", "light"])

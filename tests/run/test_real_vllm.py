@@ -14,6 +14,7 @@ from tuner.setup.prepare import prepare
 from tuner.store.access import read_experiment
 from tuner.vllm.catalogue import Catalogue
 from tuner.vllm.rules import rejection
+from tuner.vllm.speculation import speculation_of
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1500)]
 
@@ -81,16 +82,24 @@ def test_every_point_of_the_default_space_and_its_export_resolves_as_intended(la
         {"max-num-seqs": 8, "max-num-active-seqs": 16},
         {"disable-sliding-window": False},
     ]
+    speculations = [
+        {"speculative-config": {"method": "ngram"}},
+        {"speculative-config": {"model": "ngram"}},
+        {"speculative-config": {"method": "ngram", "num-speculative-tokens": 3}},
+        {"speculative-config": {"method": "ngram"}, "spec-tokens": 2},
+        {"speculative-config": {"method": "ngram"}, "spec-tokens": 2, "spec-method": "ngram"},
+        {"spec-method": "ngram", "spec-tokens": 0},
+    ]
     cases += [
         (flags, [sleeper_rig.model, *arguments(flags)])
-        for flags in (sleeper_rig.flags | edge for edge in edges)
+        for flags in (sleeper_rig.flags | edge for edge in edges + speculations)
     ]
 
     for (flags, _), resolved in zip(
         cases, sleeper_rig.resolve([["serve", *argv] for _, argv in cases]), strict=True
     ):
         assert ("error" in resolved) == bool(rejection(flags, setup.environment)), (flags, resolved)
-        if "error" not in resolved:
+        if "error" not in resolved and not speculation_of(flags):
             assert {name: resolved[name] for name in flags if name != "quantization"} == {
                 name: value for name, value in flags.items() if name != "quantization"
             }

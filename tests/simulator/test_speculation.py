@@ -54,6 +54,24 @@ def test_mtp_is_predicted_only_where_there_is_a_layer_to_draft_with(tmp_path, mo
     assert missing is None if modelled else missing.endswith("for a model with no MTP layer")
 
 
+@pytest.mark.parametrize("draft", [{}, {"spec-model": "org/its-eagle"}])
+def test_eagle_is_predicted_only_with_a_model_to_draft_with(draft):
+    missing = make_predictor(make_config()).not_modelled({"spec-method": "eagle3", "spec-tokens": 3} | draft)
+    assert missing is None if draft else missing.endswith("with no draft model")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"speculative-config": {"method": "ngram", "num-speculative-tokens": 3}},
+        {"speculative-config.method": "ngram", "speculative-config.num-speculative-tokens": 3},
+        {"speculative-config": {"model": "ngram"}, "spec-tokens": 3},
+    ],
+)
+def test_the_number_of_drafts_is_read_however_it_is_spelt(flags):
+    assert make_predictor(make_config()).layout(flags).settings.speculation.tokens == 3
+
+
 def test_a_measured_acceptance_is_learned():
     truth = make_predictor(make_config(server={"acceptance": 0.4}, requests=8))
     launch = Measurement(id="", phase="", flags=DRAFTING, state="complete", levels=truth.levels(DRAFTING))

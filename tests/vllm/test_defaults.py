@@ -66,6 +66,7 @@ def test_a_change_is_named_once_and_only_where_it_was_made():
         {SEQS: 8, "max-num-active-seqs": 16},
         {CHUNKED: False, TOKENS: 2048},
         {"long-prefill-token-threshold": 9000},
+        {"speculative-config": {"method": "ngram"}},
     ],
 )
 def test_the_simulator_refuses_what_the_rules_refuse(flags, version):

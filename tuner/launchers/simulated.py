@@ -25,9 +25,10 @@ from tuner.serving import LaunchError, Refused, Watch
 from tuner.simulator.cost import Constants
 from tuner.simulator.deployment import SimulatedDeployment
 from tuner.simulator.kernels import MXFP4_BACKENDS
-from tuner.simulator.layout import RANKS, Layout, is_modelled, lay_out
+from tuner.simulator.layout import Layout, is_modelled, lay_out
 from tuner.simulator.memory import GIB
 from tuner.simulator.server import Machine
+from tuner.simulator.settings import RANKS
 from tuner.vllm.gpu_specs import DEFAULT_GPU
 from tuner.vllm.retuning import KvCache, scheduler_settings
 from tuner.vllm.versions import NEWEST

@@ -19,8 +19,8 @@ from tuner.config.flags import Flags, integer, overlay
 from tuner.plan.predictions import predict, rank
 from tuner.plan.result import Prediction, Split
 from tuner.setup.prepare import Setup
-from tuner.simulator.layout import RANKS
 from tuner.simulator.predictor import Predictor
+from tuner.simulator.settings import RANKS
 from tuner.vllm.precision import precision_flags
 
 USEFUL_POLICIES = ("cache_aware", "round_robin", "power_of_two")

@@ -41,7 +41,8 @@ def what_ifs(setup: Setup, flags: Flags) -> list[WhatIf]:
         other = flags | {"speculative-config": drafts}
         if not predictor.not_modelled(other) and (level := predictor.level(other, plans[0].level)):
             accepted = (level.engine and level.engine.acceptance_rate) or 0
-            method, tokens = drafts.get("method", "with"), drafts.get("num_speculative_tokens", 1)
+            asked = speculation_of(other)
+            method, tokens = asked.get("method") or asked["model"], asked.get("num_speculative_tokens", 1)
             name = f"{method} speculation of {tokens}, if {accepted:.0%} are accepted"
             scores[name] = score_with(lambda request: request, other)
     return [

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from tuner.config import deployment
 from tuner.config.deployment import Member, Role
 from tuner.config.flag_values import split_role
-from tuner.config.flags import Flags, integer, show
+from tuner.config.flags import Flags, integer
 from tuner.records.failure import Failure
 from tuner.simulator.memory import Fit, Memory, budget_memory
 from tuner.simulator.server import Machine, startup_s
-from tuner.simulator.settings import KNOWN_FLAGS, Settings, foreign
+from tuner.simulator.settings import KNOWN_FLAGS, RANKS, Settings, foreign
 
-RANKS = "data-parallel-size"
 _LAYOUT_FLAGS = (deployment.GPUS, deployment.REPLICAS, deployment.ROUTING, RANKS)
 _FITS: tuple[Fit, ...] = ("no", "edge", "fits")
 _ROUTER_START_S = 2
@@ -109,11 +108,7 @@ def _pool(machine: Machine, member: Member, servers: int) -> Pool:
     if member.role in ("prefill", "decode"):
         flags = {name: own for name, own in flags.items() if not name.startswith("kv-transfer-config.")}
     settings = machine.settings(flags)
-    # The ranks of a mixture of experts divide the experts between them, and step together.
-    if ranks > 1 and not settings.shape.experts.layers:
-        flags = {name: own for name, own in flags.items() if name != RANKS}
     words = foreign(flags, settings.shape)
-    words = [f"{own} for a mixture of experts" if own == show({RANKS: ranks}) else own for own in words]
     return Pool(member.role, member, servers, ranks, settings, budget_memory(settings), words)
 
 

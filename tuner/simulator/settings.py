@@ -12,8 +12,9 @@ from tuner.simulator.speculation import Speculation, read_speculation
 from tuner.vllm import versions
 from tuner.vllm.defaults import effective_flags
 from tuner.vllm.rules import rejection
-from tuner.vllm.speculation import is_speculative, speculation_of
+from tuner.vllm.speculation import draft_model, is_speculative, speculation_of
 
+RANKS = "data-parallel-size"
 KNOWN_FLAGS = frozenset(
     """model revision dtype quantization kv-cache-dtype max-model-len tensor-parallel-size
     gpu-memory-utilization kv-cache-memory-bytes num-gpu-blocks-override block-size enable-extensible-kv-cache
@@ -36,7 +37,6 @@ _FOREIGN_FLAGS = (
 )
 _FOREIGN_SIZES = (
     "pipeline-parallel-size",
-    "data-parallel-size",
     "prefill-context-parallel-size",
     "decode-context-parallel-size",
 )
@@ -135,22 +135,29 @@ def foreign(flags: Flags, shape: Architecture) -> list[str]:
         if name == "kv-cache-dtype":
             return value not in ("auto", *_KV_BYTES)
         if is_speculative(name):
-            return read_speculation(flags, None) is None or _lacks_mtp_layer(flags, shape)
+            return read_speculation(flags, None) is None
         if name in _FOREIGN_SIZES:
             return value != 1
         return name.partition(".")[0] in _FOREIGN_FLAGS and bool(value)
 
-    def reason(name: str) -> str:
-        return " for a model with no MTP layer" * (is_speculative(name) and _lacks_mtp_layer(flags, shape))
+    return [
+        show({name: value}) + where
+        for name, value in flags.items()
+        if (where := _exception(name, flags, shape)) or is_foreign(name, value)
+    ]
 
-    return [show({name: value}) + reason(name) for name, value in flags.items() if is_foreign(name, value)]
 
-
-def _lacks_mtp_layer(flags: Flags, shape: Architecture) -> bool:
-    """MTP is asked for, and neither the model nor a named draft has a layer for it."""
-    drafts = read_speculation(flags, None)
-    has_layer = shape.has_mtp or "model" in speculation_of(flags)
-    return drafts is not None and drafts.method == "mtp" and not has_layer
+def _exception(name: str, flags: Flags, shape: Architecture) -> str:
+    """What keeps a flag from being modelled here, though it is elsewhere. Empty if nothing does."""
+    if name == RANKS and flags[name] != 1 and shape.experts.layers:
+        return " for a mixture of experts"  # whose ranks divide the experts between them, and step together
+    if is_speculative(name) and (drafts := read_speculation(flags, None)):
+        named = draft_model(speculation_of(flags))
+        if drafts.method == "eagle" and not named:
+            return " with no draft model"
+        if drafts.method == "mtp" and not (named or shape.has_mtp):
+            return " for a model with no MTP layer"
+    return ""
 
 
 def resolve(

@@ -1,19 +1,20 @@
 """The checkpoints that a config can launch, and what of them is on this disk. No network is used."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tuner.config.deployment import LIGHT_MODEL
-from tuner.config.flag_values import ROLES
-from tuner.config.flags import FlagValue, nested
+from tuner.config.deployment import LIGHT_MODEL, PREFILLERS, members
+from tuner.config.flags import Flags, FlagValue, nested
 from tuner.config.model import Config
+from tuner.vllm.speculation import draft_model, is_speculative, speculation_of
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _DIGESTED_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".model", ".jinja", ".tiktoken", ".py")
@@ -50,11 +51,18 @@ def checkpoints(config: Config) -> list[Checkpoint]:
     ]
     revisions = config.given("light.revision") or ["main"]
     found += [Checkpoint(str(name), str(own)) for name in config.given(LIGHT_MODEL) for own in revisions]
-    under_roles = (own for role in ROLES for own in config.given(f"{role}.speculative-config"))
-    for speculation in (*values_of(config, "speculative-config"), *under_roles):
-        if isinstance(speculation, dict) and speculation.get("model") not in (None, "ngram", "[ngram]"):
-            found.append(Checkpoint(str(speculation["model"]), str(speculation.get("revision") or "main")))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys([*found, *_drafts(config)]))
+
+
+def _drafts(config: Config) -> Iterator[Checkpoint]:
+    """However they are spelt, and under whichever role."""
+    searched = {name: values for name, values in (config.search or {}).items() if is_speculative(name)}
+    # With every role's server present, since the flags of an absent one are dropped.
+    present: Flags = {PREFILLERS: 1, LIGHT_MODEL: config.model}
+    for values in ((), *itertools.product(*searched.values())):
+        for member in members(config.launch_flags(present | dict(zip(searched, values, strict=False)))):
+            if name := draft_model(asked := speculation_of(member.flags)):
+                yield Checkpoint(name, str(asked.get("revision") or "main"))
 
 
 def values_of(config: Config, flag: str) -> list[FlagValue]:

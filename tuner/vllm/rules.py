@@ -1,11 +1,12 @@
 """vLLM's own validation, by version, so that a doomed combination is never launched."""
 
 from tuner.config.deployment import members, misfit
-from tuner.config.flags import Flags, arguments, integer, nested
+from tuner.config.flags import Flags, arguments, integer
 from tuner.config.model import Config
 from tuner.records.environment import Environment
 from tuner.vllm import versions
 from tuner.vllm.defaults import effective_flags
+from tuner.vllm.speculation import speculation_of, speculation_refusal
 
 SHARED_MEMORY_GIB = 4
 """For each GPU of a container: vLLM's processes talk through /dev/shm, and the default is 64 MiB."""
@@ -43,7 +44,6 @@ def _refusal(flags: Flags, environment: Environment, max_model_len: int | None) 
         return f"long-prefill-token-threshold cannot exceed max-model-len ({length})"
     if seqs and (integer(flags, "max-num-active-seqs") or 0) > seqs:
         return f"max-num-active-seqs cannot exceed max-num-seqs ({seqs})"
-    speculates = "speculative-config" in nested(flags)
-    if flags["async-scheduling"] and speculates and not versions.speculates_async(version):
+    if flags["async-scheduling"] and not versions.speculates_async(version) and speculation_of(flags):
         return f"vLLM {version} cannot combine async-scheduling with speculative decoding"
-    return None
+    return speculation_refusal(flags)
