@@ -212,6 +212,18 @@ def test_a_refused_candidate_is_given_its_true_reason(tmp_path):
     assert any(reason in note for note in json.loads(done.stdout)["search_notes"])
 
 
+def test_refused_candidates_are_not_said_to_lack_memory_and_are_explained_once(tmp_path):
+    search = {"max-num-batched-tokens": [512, 1024], "enable-chunked-prefill": [True, False]}
+    settings = {"model": "Qwen/Qwen3-8B", "server": {"gpu": "L40S"}, "search": search}
+    found = plan(tmp_path, **settings)
+    assert [(own["fits"], own["no"], own["refused"]) for own in found["memory"]] == [(2, 2, 2)]
+    [note] = (note for note in found["notes"] if "refuse" in note)
+    assert note.startswith("Ruled out: 2 candidates that vLLM would refuse: without chunked prefill")
+    shown = invoke("plan", write(tmp_path, **settings)).stdout.splitlines()
+    assert next(line for line in shown if line.startswith("as published")).split()[-3:] == list("200")
+    assert "Not counted: 2 that vLLM would refuse whatever the memory." in shown
+
+
 @pytest.mark.parametrize(("gpu", "starts"), [("L40S", True), ("L4", False)])
 def test_the_length_of_a_run_is_told_only_where_something_would_start(tmp_path, gpu, starts):
     config = write(tmp_path, server=CONFIG["server"] | {"gpu": gpu}, search={"max-num-seqs": [4, 8]})

@@ -52,9 +52,11 @@ def _memory_table(plan: Plan) -> Table:
         f"Which of the {count(len(plan.candidates), 'candidate')} fit", headings, figures=range(1, 6)
     )
     for group in plan.memory:
-        counts = (f"{amount:,}" for amount in (group.fits, group.edge, group.no))
+        counts = (f"{amount:,}" for amount in (group.fits, group.edge, group.no - group.refused))
         name = show(group.flags) if group.flags else "as published"
         table.add(name, number(group.weights_gib), number(group.kv_cache_tokens), *counts)
+    if refused := sum(group.refused for group in plan.memory):
+        table.note = f"Not counted: {refused:,} that vLLM would refuse whatever the memory."
     if not plan.candidates:
         table.title = "Whether the baseline fits"
     return table

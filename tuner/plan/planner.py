@@ -1,7 +1,7 @@
 """Puts a plan together."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from statistics import fmean
 from typing import Literal
 
@@ -9,7 +9,6 @@ from tuner.bench.capacity import find_capacity
 from tuner.config.deployment import is_several
 from tuner.config.flags import Flags, changes, integer, show
 from tuner.config.model import Config
-from tuner.config.units import count
 from tuner.config.workload import Level
 from tuner.plan.batching import compare_batching
 from tuner.plan.predictions import predict, rank
@@ -18,6 +17,7 @@ from tuner.plan.sizing import size
 from tuner.plan.splits import compare_splits
 from tuner.plan.what_ifs import what_ifs
 from tuner.setup.prepare import Setup
+from tuner.simulator.exclusions import summed_up
 from tuner.simulator.layout import is_modelled
 from tuner.simulator.memory import GIB
 from tuner.simulator.predictor import Predictor
@@ -131,6 +131,7 @@ def _memory(predictor: Predictor, candidates: list[Prediction]) -> list[MemoryGr
                 fits=fits.count("fits"),
                 edge=fits.count("edge"),
                 no=fits.count("no"),
+                refused=sum(own.fit == "no" and bool(predictor.refused(own.flags)) for own in group),
             )
         )
     return found
@@ -209,12 +210,8 @@ def _notes(predictor: Predictor, setup: Setup) -> list[str]:
         filter(None, (predictor.not_modelled(own.flags) for own in setup.candidates.all))
     ):
         notes.append(f"Some candidates have no prediction: {'; '.join(missing)}.")
-    refused = Counter(predictor.ruled_out(own.flags) or "" for own in setup.candidates.all)
-    notes += [
-        f"Ruled out: {count(number, 'candidate')} that {why}."
-        for why, number in refused.items()
-        if "refuse" in why
-    ]
+    refusals = filter(None, (predictor.refused(own.flags) for own in setup.candidates.all))
+    notes += [f"Ruled out: {words}." for words in summed_up(refusals)]
     launches = [config.baseline_flags, *(own.flags for own in setup.candidates.all)]
     if any(map(speculation_of, launches)) and config.server.acceptance is None:
         notes.append(

@@ -48,6 +48,7 @@ class MemoryGroup(BaseModel):
     fits: int
     edge: int
     no: int
+    refused: int  # those of `no` that vLLM would refuse whatever the memory
 
 
 class Night(BaseModel):

@@ -1,12 +1,10 @@
 """Which candidates are still worth a launch, and the strategy that orders them."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
 
 from tuner.config.flags import Flags, changes
-from tuner.config.units import count
 from tuner.records.experiment import Measurement, Trial
 from tuner.records.ranking import leader
 from tuner.run.faults import failed_model, models_of
@@ -15,6 +13,7 @@ from tuner.search.contest import SCHEDULING, Contest, log_ratios
 from tuner.search.screens import Screens
 from tuner.search.strategy import Grid, Random, Strategy, Tpe
 from tuner.setup.prepare import Setup
+from tuner.simulator.exclusions import summed_up
 from tuner.simulator.refit import usable
 from tuner.vllm.causes import CANNOT_RUN
 from tuner.vllm.precision import precision
@@ -119,14 +118,9 @@ class Shortlist:
         if self._baseline and self._baseline.levels and self.predictor.fit(self._baseline.flags) == "no":
             self.notes.append("The baseline runs though the simulator says it cannot, so nothing is skipped.")
             return valid
-        fitting, causes = [], Counter[str]()
-        for candidate in valid:
-            if why := self.predictor.ruled_out(candidate.flags):
-                causes[why] += 1
-            else:
-                fitting.append(candidate)
-        self.notes += [f"Skipped {count(number, 'candidate')} that {why}." for why, number in causes.items()]
-        return fitting
+        reasons = [self.predictor.ruled_out(candidate.flags) for candidate in valid]
+        self.notes += [f"Skipped {words}." for words in summed_up(filter(None, reasons))]
+        return [candidate for candidate, reason in zip(valid, reasons, strict=True) if not reason]
 
     def _length(self, candidate: Candidate) -> int | None:
         """The model's own context length, as the baseline's server gave it."""

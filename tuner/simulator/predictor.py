@@ -64,12 +64,14 @@ class Predictor:
 
     def ruled_out(self, flags: Flags) -> str | None:
         """Why a launch certainly cannot start, as in "candidates that ..."."""
-        if self.fit(flags) != "no":
-            return None
+        return self.refused(flags) or ("cannot fit in the GPU's memory" if self.fit(flags) == "no" else None)
+
+    def refused(self, flags: Flags) -> str | None:
+        """The same, where no amount of memory would help."""
         memory = self.memory(flags)
-        if memory and memory.failure and memory.failure.cause == "rejected_flags":
+        if memory and memory.failure and memory.failure.cause == "rejected_flags" and self.fit(flags) == "no":
             return f"vLLM would refuse: {memory.failure.evidence}"
-        return "cannot fit in the GPU's memory"
+        return None
 
     def not_modelled(self, flags: Flags) -> str | None:
         """What of a launch the simulator lacks: its checkpoint, or a flag that changes speed or memory."""
