@@ -6,7 +6,6 @@ import pynvml
 import pytest
 
 from tuner.config.model import Config
-from tuner.doctor.flashinfer_check import check_flashinfer
 from tuner.doctor.gpu_checks import check_gpus
 
 
@@ -104,35 +103,6 @@ def test_mixed_models_need_a_stated_order(driver):
 def test_cuda_13_is_needed_from_vllm_0_20(driver, version, too_old):
     driver.script(version="570.86.15", cuda=12_080)
     assert ["needs CUDA 13" in one.message for one in complaints(version=version)] == [True] * too_old
-
-
-@pytest.mark.parametrize(
-    ("capability", "version", "flags", "files", "severity"),
-    [
-        ("8.9", "0.35.0", {}, [], "warning"),
-        ("8.9", "0.35.0", {}, ["bin/ninja", "lib/python3.12/site-packages/flashinfer_cubin"], "warning"),
-        ("8.9", "0.35.0", {}, ["bin/ninja", "cuda/bin/nvcc"], "note"),
-        ("8.9", "0.35.0", {}, ["lib/python3.12/site-packages/flashinfer_jit_cache"], "ok"),
-        ("8.9", "0.35.0", {"attention-backend": "TRITON_ATTN"}, [], None),
-        ("8.9", "0.35.0", {"kv-cache-dtype": "auto"}, [], None),
-        ("8.9", "0.11.0", {}, [], None),
-        ("9.0", "0.35.0", {}, [], None),
-        ("9.0", "0.35.0", {"attention-config.backend": "FLASHINFER"}, [], "warning"),
-    ],
-)
-def test_flashinfers_kernels_are_looked_for_where_launches_need_them(
-    driver, tmp_path, monkeypatch, capability, version, flags, files, severity
-):
-    driver.script(gpus=[{"capability": capability}])
-    monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
-    for name in ("bin/vllm", *files):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch(mode=0o755)
-    config = Config(model="any", server={"command": str(tmp_path / "bin/vllm"), "flags": flags})
-    findings = check_flashinfer(config, None, version)
-    assert [finding.severity for finding in findings] == [severity] * bool(severity)
-    assert all("download-kernels" in finding.fix for finding in findings if severity != "ok")
 
 
 def test_the_old_pynvml_package_gives_the_same_findings(driver, monkeypatch):

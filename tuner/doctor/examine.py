@@ -4,9 +4,9 @@ from pathlib import Path
 
 from tuner.config.model import Config
 from tuner.doctor.finding import Finding
-from tuner.doctor.flashinfer_check import check_flashinfer
 from tuner.doctor.gpu_checks import check_gpus
 from tuner.doctor.model_checks import check_models
+from tuner.doctor.package_checks import check_flashinfer, check_nixl
 from tuner.doctor.system_checks import check_folder, check_system
 from tuner.launchers.kinds import needs_of
 
@@ -32,6 +32,7 @@ def examine(
         *([] if needs else [_NOTHING_NEEDED]),
         *(check_gpus(config, gpu_ids, vllm_version) if "gpu" in needs else []),
         *(check_flashinfer(config, gpu_ids, vllm_version) if {"gpu", "program"} <= needs else []),
+        *(check_nixl(config) if "program" in needs else []),
         *(check_system(config) if "sockets" in needs else []),
         check_folder(folder),
         *(check_models(config, ask_hub=ask_hub) if "weights" in needs else []),

@@ -12,6 +12,7 @@ class Cause(NamedTuple):
 
 OUT_OF_MEMORY = ("out_of_memory", "kv_cache_too_small")
 CANNOT_RUN = ("missing_kernels", "unsupported_flags")  # whatever the batch limits
+NIXL_FIX = "Install nixl in vLLM's environment: separate prefill and decode need it."
 KERNELS_FIX = (
     "Run `vllm download-kernels` (before vLLM 0.35, install flashinfer-jit-cache), or set "
     "`attention-backend: TRITON_ATTN` under server.flags."
@@ -53,12 +54,7 @@ CAUSES = (
         r"|not a valid model identifier|couldn't connect to 'https://huggingface",
         "Check the model's name or folder. With no network, download it first.",
     ),
-    Cause(
-        "no_nixl",
-        "machine",
-        r"NIXL is not available",
-        "Install nixl in vLLM's environment: separate prefill and decode need it.",
-    ),
+    Cause("no_nixl", "machine", r"NIXL is not available", NIXL_FIX),
     Cause("port_in_use", "machine", r"Address already in use", "Stop whatever is taking the ports."),
     Cause(
         "gpu_busy",

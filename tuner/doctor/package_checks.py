@@ -1,14 +1,15 @@
-"""The doctor's look for FlashInfer's kernels, without which many GPUs cannot have an FP8 KV cache."""
+"""The doctor's look for packages that vLLM does not bring, and that some launches cannot do without."""
 
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from tuner.config.deployment import PREFILLERS
 from tuner.config.model import Config
 from tuner.doctor.finding import Finding
 from tuner.host.gpus import available_gpus
 from tuner.vllm import versions
-from tuner.vllm.causes import KERNELS_FIX
+from tuner.vllm.causes import KERNELS_FIX, NIXL_FIX
 from tuner.vllm.checkpoints import values_of
 
 _NATIVE_FP8 = 8.9  # from here up, the default space tries an FP8 KV cache
@@ -16,15 +17,14 @@ _FLASH_ATTENTION = 9  # the one generation on which vLLM's own kernels are chose
 
 
 def check_flashinfer(config: Config, gpu_ids: list[str] | None, vllm_version: str | None) -> list[Finding]:
+    """Many GPUs need its kernels for an FP8 KV cache."""
     capability = next((gpu.compute_capability or 0 for gpu in available_gpus(config, gpu_ids)), 0)
     if config.server.image:  # whose packages cannot be seen from here
         return []
     if not vllm_version or not _uses_flashinfer(config, capability, vllm_version):
         return []
-    env = config.server.environment
-    program = Path(shutil.which(config.server.command[0], path=env.get("PATH")) or config.server.command[0])
-    prefixes = {program.parent.parent, program.resolve().parent.parent}
-    if any(any(prefix.glob("lib*/python*/*-packages/flashinfer_jit_cache*")) for prefix in prefixes):
+    env, program = config.server.environment, _program(config)
+    if _is_beside(program, "flashinfer_jit_cache*"):
         return [Finding("flashinfer", "ok", "FlashInfer's compiled kernels are installed.")]
     missing = [name for name in ("nvcc", "ninja") if not _tool(name, env)]
     if not missing:
@@ -35,6 +35,29 @@ def check_flashinfer(config: Config, gpu_ids: list[str] | None, vllm_version: st
         f"{' and '.join(missing)} to compile them were found beside {program}. Those launches would fail."
     )
     return [Finding("flashinfer", "warning", message, KERNELS_FIX)]
+
+
+def check_nixl(config: Config) -> list[Finding]:
+    """Says nothing where vLLM's own package is out of sight too, as behind a wrapper."""
+    program = _program(config)
+    if not any(config.given(PREFILLERS)) or config.server.image or not _is_beside(program, "vllm"):
+        return []
+    if _is_beside(program, "nixl*"):
+        return [Finding("nixl", "ok", "NIXL is installed.")]
+    message = (
+        f"The nixl package was not found beside {program}. The first separated launch would stop the run."
+    )
+    return [Finding("nixl", "warning", message, NIXL_FIX)]
+
+
+def _program(config: Config) -> Path:
+    name = config.server.command[0]
+    return Path(shutil.which(name, path=config.server.environment.get("PATH")) or name)
+
+
+def _is_beside(program: Path, package: str) -> bool:
+    prefixes = {program.parent.parent, program.resolve().parent.parent}
+    return any(any(prefix.glob(f"lib*/python*/*-packages/{package}")) for prefix in prefixes)
 
 
 def _uses_flashinfer(config: Config, capability: float, version: str) -> bool:
