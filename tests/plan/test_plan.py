@@ -212,6 +212,12 @@ def test_a_refused_candidate_is_given_its_true_reason(tmp_path):
     assert any(reason in note for note in json.loads(done.stdout)["search_notes"])
 
 
+def test_a_value_that_no_launch_can_have_is_named_with_the_reason(tmp_path):
+    search = {"max-num-seqs": [8, 600, 4096], "max-num-batched-tokens": [512, 1024]}
+    [note] = (note for note in plan(tmp_path, search=search)["notes"] if "never tried" in note)
+    assert note.startswith("max-num-seqs=4096 is never tried: max-num-batched-tokens (1024) must be at least")
+
+
 def test_refused_candidates_are_not_said_to_lack_memory_and_are_explained_once(tmp_path):
     search = {"max-num-batched-tokens": [512, 1024], "enable-chunked-prefill": [True, False]}
     settings = {"model": "Qwen/Qwen3-8B", "server": {"gpu": "L40S"}, "search": search}

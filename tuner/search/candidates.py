@@ -33,14 +33,20 @@ class Candidates:
         self._environment = environment
         self._model = config.model
         seen = {self.key(config.baseline_flags)}
+        verdicts: dict[tuple[str, int], str | None] = {}  # of each value; None once a launch can have it
         for point in self._points(config.seed):
             searched = {name: space[name][index] for name, index in zip(space, point, strict=True)}
             flags = config.launch_flags(searched)
-            if reason := rejection(flags, environment):
+            reason = rejection(flags, environment)
+            for value in zip(space, point, strict=True):
+                verdicts[value] = verdicts.get(value, reason) and reason
+            if reason:
                 self.rejections.append(reason)
             elif (key := self.key(flags)) not in seen:
                 seen.add(key)
                 self.all.append(Candidate(point, flags, key))
+        # Values that are refused in every combination, each with one such reason.
+        self.unusable = [({name: space[name][at]}, why) for (name, at), why in verdicts.items() if why]
 
     @property
     def sampled(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.config.document import Document
-from tuner.config.flags import integer
+from tuner.config.flags import integer, show
 from tuner.config.load import config_from
 from tuner.config.model import Config
 from tuner.config.space import Space
@@ -100,7 +100,7 @@ def prepare(
         raise document.error(("search",), f"vLLM would refuse every launch: {candidates.rejections[0]}.")
     if len(candidates.rejections) == candidates.size:
         raise document.error(("search",), f"vLLM would refuse every candidate: {candidates.rejections[0]}.")
-    notes += workload.notes + on_speculation + on_interval + _notes(catalogue, candidates)
+    notes += workload.notes + on_speculation + on_interval + _notes(config, catalogue, candidates)
     setup = Setup(
         config, workload, launcher, environment, candidates, lambda: constants, groups, catalogue, notes
     )
@@ -133,13 +133,15 @@ def _check_lengths(config: Config, space: Space, workload: Workload, document: D
                 ) from None
 
 
-def _notes(catalogue: Catalogue, candidates: Candidates) -> list[str]:
+def _notes(config: Config, catalogue: Catalogue, candidates: Candidates) -> list[str]:
     version = catalogue.version
     notes = [
         f"vLLM {version} ignores {name}, so only one of its values is tried."
         for name in ignored_flags(version)
         if len(candidates.space.get(name, [])) > 1
     ]
+    if config.search:
+        notes += [f"{show(value)} is never tried: {why}." for value, why in candidates.unusable]
     if doubt := caution(version):
         notes.append(doubt)
     if not catalogue.flags:
