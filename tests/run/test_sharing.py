@@ -19,6 +19,7 @@ from tuner.setup.prepare import prepare
 from tuner.simulator.server import SimulatedServer
 from tuner.store.access import read_experiment
 from tuner.store.folder import Folder
+from tuner.vllm.speculation import NGRAM
 
 SEQS, TOKENS = "max-num-seqs", "max-num-batched-tokens"
 
@@ -263,7 +264,7 @@ def test_with_no_acknowledgement_every_candidate_is_launched_afresh(lab, tmp_pat
         ("0.36.0", {}, {}, "vLLM 0.36.0 is not one that the tuner knows"),
         ("0.35.0", {"sliding_window": 4096}, {}, "the model has a sliding window"),
         ("0.35.0", {"vision_config": {"depth": 2}}, {}, "the model is multimodal"),
-        ("0.35.0", {}, {"speculative-config": {"method": "ngram"}}, "speculation"),
+        ("0.35.0", {}, {"speculative-config": NGRAM}, "speculation"),
     ],
 )
 def test_a_known_obstacle_is_named_once_and_wastes_no_launch(lab, tmp_path, version, model, flags, reason):
