@@ -122,6 +122,26 @@ def test_a_deployment_that_cannot_work_is_refused_with_the_fix(prepared, section
     assert words in str(refusal.value)
 
 
+def test_a_light_context_is_held_against_the_light_calls_alone(prepared):
+    easy = {"name": "easy", "weight": 1, "model": "light", "prompt_tokens": 500, "output_tokens": 20}
+    hard = {"name": "hard", "weight": 1, "prompt_tokens": 3000, "output_tokens": 100}
+    setup = prepared(
+        search={"light": LIGHT | {"max-model-len": [519, 520, "auto"]}}, workload={"tiers": [easy, hard]}
+    )
+    (note,) = [note for note in setup.notes if "too short" in note]
+    assert note.startswith("light.max-model-len=519 is too short, since a call there needs up to 520 tokens")
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_separated_server_whose_context_is_too_short_is_named(prepared, role):
+    setup = prepared(
+        server={"gpus": 2},
+        search={"prefill.replicas": [1], f"{role}.max-model-len": [512, 4096]},
+        workload={"prompt_tokens": 1000, "output_tokens": 100},
+    )
+    assert [note.split()[0] for note in setup.notes if "too short" in note] == [f"{role}.max-model-len=512"]
+
+
 def test_other_numbers_of_gpus_may_be_compared_for_each_gpu(prepared):
     setup = prepared(search={"replicas": [1, 2]}, objective="throughput_per_gpu")
     assert [gpus_needed(own.flags) for own in setup.candidates.all] == [2]

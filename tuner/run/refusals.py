@@ -130,7 +130,7 @@ def _changes(plan: LevelPlan, request: Request, config: Config) -> Iterator[tupl
     call = request.calls[0]
     if plan.ignore_eos:
         yield f"It cannot force a reply's length. {_UNFORCED}", replace(plan, ignore_eos=False), request
-    if config.light_names & {call.model, call.row_model}:
+    if call.asks_for(config.light_names):
         fix = "The main model answers it. Change light.model or the flags under light, or ask the main model."
         yield fix, plan, replace(request, calls=(replace(call, model=None, row_model=None),))
     elif call.model:

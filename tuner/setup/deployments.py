@@ -12,7 +12,8 @@ from tuner.config.deployment import (
     misfit,
 )
 from tuner.config.document import Document
-from tuner.config.flags import Flags, flag_layers
+from tuner.config.flag_values import ROLES
+from tuner.config.flags import Flags, flag_layers, integer
 from tuner.config.metrics import COST, PER_GPU
 from tuner.config.model import Config
 from tuner.config.units import count
@@ -56,6 +57,23 @@ def check_deployments(config: Config, candidates: Candidates, workload: Workload
         )
     if not router_command(config.server):
         raise NoRouterError((config.server.router or [PACKAGE])[0])
+
+
+def short_contexts(config: Config, candidates: Candidates, workload: Workload) -> list[str]:
+    """A note for each role's own context length that its calls outgrow."""
+    launches = [config.baseline_flags, *(candidate.flags for candidate in candidates.all)]
+    notes = []
+    for role in ROLES:
+        name = f"{role}.max-model-len"
+        if lengths := {length for flags in launches if (length := integer(flags, name))}:
+            needed = workload.most_tokens_for(config.light_names if role == "light" else None)
+            notes += [
+                f"{name}={length} is too short, since a call there needs up to {needed} tokens. "
+                "Expect such a launch to fail, whatever its other flags: raise it, or shorten the calls."
+                for length in sorted(lengths)
+                if 0 < length < needed
+            ]
+    return notes
 
 
 def _check_use(config: Config, candidates: Candidates, launches: list[Flags], document: Document) -> None:

@@ -22,7 +22,7 @@ from tuner.search.prefill_interval import with_prefill_interval
 from tuner.search.speculation import trustworthy_space
 from tuner.serving import Launcher
 from tuner.setup.calibration import constants_for
-from tuner.setup.deployments import check_deployments
+from tuner.setup.deployments import check_deployments, short_contexts
 from tuner.setup.limits import check_limits
 from tuner.simulator.cost import Constants
 from tuner.simulator.predictor import Predictor
@@ -101,6 +101,7 @@ def prepare(
     if len(candidates.rejections) == candidates.size:
         raise document.error(("search",), f"vLLM would refuse every candidate: {candidates.rejections[0]}.")
     notes += workload.notes + on_speculation + on_interval + _notes(config, catalogue, candidates)
+    notes += short_contexts(config, candidates, workload)
     setup = Setup(
         config, workload, launcher, environment, candidates, lambda: constants, groups, catalogue, notes
     )

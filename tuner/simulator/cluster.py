@@ -50,7 +50,7 @@ class Cluster:
 
     def send(self, ask: Ask, now_s: float) -> EngineRequest:
         call, choices = ask.call, self._choices
-        is_light = call.model in self._light_names or call.row_model in self._light_names
+        is_light = call.asks_for(self._light_names)
         server = choices["light" if is_light else "decode" if "decode" in choices else "main"](ask)
         prefiller = choices["prefill"](ask) if "prefill" in choices and not is_light else None
         for own in filter(None, (prefiller, server)):

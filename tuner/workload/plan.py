@@ -1,7 +1,7 @@
 """What one level sends, as lengths and ids. Text is rendered from these only for a real server."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Literal, NamedTuple
@@ -60,6 +60,9 @@ class Call:
         """The part of the context whose length is known without a tokenizer."""
         known = (tokens for message in self.messages if not message.literal for _, tokens in message.runs)
         return sum(known) + self.output_tokens
+
+    def asks_for(self, models: Collection[str]) -> bool:
+        return self.model in models or self.row_model in models
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -93,6 +93,11 @@ class Workload:
             over = [(call, size) for call in self._extremes if (size := call.stated_tokens) > max_model_len]
             if over:
                 raise TooLongError(over, max_model_len, self.config.file)
+
+    def most_tokens_for(self, models: Collection[str] | None) -> int:
+        """The most context that a call to one of these models, or to any, needs by its stated lengths."""
+        calls = (call for row in self._longest_calls() for call in row)
+        return max((call.stated_tokens for call in calls if not models or call.asks_for(models)), default=0)
 
     def requests_at(self, level: Level) -> int:
         """How many requests a level measures at its full length."""
@@ -192,13 +197,15 @@ class Workload:
     @cached_property
     def _extremes(self) -> tuple[Call, ...]:
         """The longest call that each row, or the synthetic shapes, can lead to. Longest first."""
-        longest = []
+        longest = [max(calls, key=lambda call: call.context_tokens) for calls in self._longest_calls()]
+        return tuple(sorted(longest, key=lambda call: -call.context_tokens))
+
+    def _longest_calls(self) -> Iterator[list[Call]]:
+        """For each row, or for the synthetic shapes: every call, with its lengths at their highest."""
         for row in self._rows or (None,):
             tiers = range(len(self._builder.tiers))
             chats = [self._builder.requests(tier, row, lambda _: _HIGHEST, "", "") for tier in tiers]
-            calls = [call for chat in chats for request in chat for call in request.calls]
-            longest.append(max(calls, key=lambda call: call.context_tokens))
-        return tuple(sorted(longest, key=lambda call: -call.context_tokens))
+            yield [call for chat in chats for request in chat for call in request.calls]
 
 
 class TooLongError(InputError):
