@@ -4,6 +4,7 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import TypeVar
 
@@ -95,13 +96,11 @@ def _with_new_figures(launch: Measurement, folder: Folder, old: Config, new: Con
     played = list(folder.timings(launch))
 
     def anew(summary: LevelSummary) -> LevelSummary:
-        for result in played:
-            if (result.level, len(result.records), result.duration_s) == (
-                summary.level,
-                summary.sent,
-                summary.duration_s,
-            ):
-                fresh = summarise([result], new)
+        alike = [result for result in played if result.level == summary.level]
+        for results in (*combinations(alike, 1), *combinations(alike, 2)):  # two, with `further` requests
+            sent, duration_s = sum(len(at.records) for at in results), sum(at.duration_s for at in results)
+            if (sent, duration_s) == (summary.sent, summary.duration_s):
+                fresh = summarise(results, new)
                 return _merged(summary, fresh).model_copy(
                     update={
                         "tiers": {name: _merged(at, fresh.tiers[name]) for name, at in summary.tiers.items()}
@@ -114,7 +113,8 @@ def _with_new_figures(launch: Measurement, folder: Folder, old: Config, new: Con
             )
         return summary
 
-    return launch.changed(levels=list(map(anew, launch.levels)), rechecked=list(map(anew, launch.rechecked)))
+    parts = ("levels", "rechecked", "compared")
+    return launch.changed(**{name: list(map(anew, getattr(launch, name))) for name in parts})
 
 
 def _merged(stored: Figured, fresh: Figures) -> Figured:

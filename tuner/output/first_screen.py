@@ -14,7 +14,7 @@ from tuner.output.highlights import Highlight, highlights, lesser_losses
 from tuner.output.level_tables import Sides
 from tuner.output.offers import offer_words
 from tuner.output.production_words import production_table
-from tuner.output.regressions import Regression
+from tuner.output.regressions import Regression, paired
 from tuner.output.same_precision import choice_words
 from tuner.output.table import Cell, Table
 from tuner.output.text import capitalised, listed, sentence
@@ -96,6 +96,8 @@ def _gain(experiment: Experiment) -> list[str]:
     else:
         lines.append(f"{lead} {gain} ({doubt}), by the test that decided.")
         lines.append(f"The table's launches give {now} against {then}, {pooled}.")
+    if any(old.sent < new.sent for old, new in paired(outcome.before, outcome.after)):
+        lines.append("The baseline lost by far, so it played fewer requests, and its tails are rough.")
     if any(at.never_settles(metric) for at in (*outcome.before, *outcome.after) for metric in objective):
         lines.append(
             f"Where a server falls behind, its waits count as they would be {BEHIND_FOR_S // 60} minutes on."

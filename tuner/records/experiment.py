@@ -90,6 +90,7 @@ class ConfirmationPlan(BaseModel, frozen=True):
     alternative: Entrant | None = None  # at the baseline's precision; it shares the baseline's launches
     pairs: int
     sequential: bool = False  # it may end after any pair, so `pairs` is the most
+    brief: bool = False  # the lead is clear, so the pairs are short and only the finalist proves its tails
 
 
 class Measurement(BaseModel, frozen=True):
@@ -101,9 +102,8 @@ class Measurement(BaseModel, frozen=True):
     precision: str = ""  # equal for flags that compute the same numbers
     phase: str  # chooses the prompts: equal phases send equal requests
     requests: list[int] = []  # at each of the config's levels, where 0 skips one; empty is the full length
-    draw: int = (
-        0  # chooses their lengths and arrivals; each pair has its own, where chance has a part in them
-    )
+    further: list[int] = []  # more at each level, which the other side of its pair does not play
+    draw: int = 0  # chooses their lengths and arrivals; each pair has its own, where chance has a part
     short_warmup: bool = False
     unsettled: bool = False  # an older release made it, which may not have waited for the steady state
     seed: int = 0
@@ -117,6 +117,7 @@ class Measurement(BaseModel, frozen=True):
     abandoned: str = ""  # why it was stopped
     levels: list[LevelSummary] = []
     rechecked: list[LevelSummary] = []  # a screen's levels, as later measurements played them at length
+    compared: list[LevelSummary] = []  # `levels` without the `further` requests, and so what is scored
     score: float | None = None  # an estimate where it was stopped
     violations: list[Violation] = []
     kv_cache_tokens: int | None = None
@@ -155,6 +156,10 @@ class Measurement(BaseModel, frozen=True):
     def judged(self) -> list[LevelSummary]:
         """The levels that decide whether it meets the constraints."""
         return list({summary.level: summary for summary in (*self.levels, *self.rechecked)}.values())
+
+    @property
+    def as_paired(self) -> Self:
+        return self.changed(levels=self.compared or self.levels)
 
     @property
     def served(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from tuner.config.secrets import scrub
 from tuner.config.workload import Level
 from tuner.metrics.capacity import at_capacity
+from tuner.metrics.raw import LevelResult
 from tuner.metrics.scoring import require_objective
 from tuner.metrics.summarise import summarise
 from tuner.metrics.summary import LevelSummary
@@ -23,6 +24,8 @@ from tuner.setup.prepare import Setup
 from tuner.store.folder import Folder
 from tuner.workload.length import strained
 
+_FURTHER_DRAW = 50  # beyond that of any pair in the same confirmation
+
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -32,6 +35,7 @@ class Benchmark:
     step: Step
     recording: Recording
     _spoilers: list[str] = field(default_factory=list)
+    _results: dict[Level, LevelResult] = field(default_factory=dict)  # the latest play of each
 
     def run(
         self, watch: Callable[[], AbstractContextManager[Watch]], baseline: Measurement | None
@@ -73,14 +77,24 @@ class Benchmark:
             unfinished = played[-1].stopped_early or len(played) < len(wanted)
             if race and unfinished and (reason := race.reason_to_stop(launch, played)):
                 return reason
+        if launch.further:
+            self.recording.set(compared=self.recording.launch.levels)
+            self.recording.set(levels=list(map(self._extended, self.recording.launch.levels, launch.further)))
         return None
 
+    def _extended(self, summary: LevelSummary, requests: int) -> LevelSummary:
+        if not requests or summary.stopped_early:
+            return summary
+        first, draw = self._results[summary.level], self.recording.launch.draw
+        self._play(summary.level, requests, again="-further", draw=draw and draw + _FURTHER_DRAW)
+        return self._summarise([first, self._results[summary.level]], shortened=True)
+
     def _play(
-        self, level: Level, requests: int | None, *, abandonable: bool = False, again: str = ""
+        self, level: Level, requests: int | None, *, abandonable: bool = False, again: str = "", draw: int = 0
     ) -> LevelSummary:
         launch, config, workload = self.recording.launch, self.setup.config, self.setup.workload
         self.recording.doing(f"measuring {level}")
-        plan = workload.plan(level, launch.phase + again, requests, launch.draw)
+        plan = workload.plan(level, launch.phase + again, requests, draw or launch.draw)
         shortened = plan.measured < workload.requests_at(level)
         plan = replace(plan, short_warmup=shortened and launch.short_warmup)
         race = self.step.race if abandonable else None
@@ -90,12 +104,14 @@ class Benchmark:
                 raise refusals.RefusedError(finding.message)
             self.recording.note(finding.message)
             if finding.adapted:
-                return self._play(level, requests, abandonable=abandonable, again=f"{again}-adapted")
+                return self._play(
+                    level, requests, abandonable=abandonable, again=f"{again}-adapted", draw=draw
+                )
         name, secrets = f"{launch.phase}{again}-{level.kind}-{level.value:g}", config.server.secrets
         self.folder.save_timings(launch, name, scrub(result.to_json(), secrets))
         self.recording.set(replies=with_level(self.recording.launch.replies, result))
-        summary = summarise([result], config, shortened=shortened)
-        summary.error_messages = [scrub(message, secrets) for message in summary.error_messages]
+        self._results[level] = result
+        summary = self._summarise([result], shortened=shortened)
         if launch.purpose == "baseline":
             require_objective(summary, config.objective)
         if summary.client_limited and not config.seeks_capacity:
@@ -103,4 +119,10 @@ class Benchmark:
         # Where launches are pooled, every failure counts. A capacity keeps no trace of the loads that broke.
         if is_stray_failure(summary, config) and (config.seeks_capacity or not self.step.pooled):
             self._spoilers.append(f"one failed request broke a limit at {level}")
+        return summary
+
+    def _summarise(self, results: list[LevelResult], *, shortened: bool) -> LevelSummary:
+        config = self.setup.config
+        summary = summarise(results, config, shortened=shortened)
+        summary.error_messages = [scrub(message, config.server.secrets) for message in summary.error_messages]
         return summary

@@ -42,7 +42,7 @@ _UNSETTLED = (
     "But the release that recorded it did not wait for the steady state, so the two may not compare. "
     "`tuner resume DIR --confirm 4` records it again"
 )
-_REPEATED = {"flags", "precision", "phase", "requests", "draw", "short_warmup", "seed", "shared"}
+_REPEATED = {"flags", "precision", "phase", "requests", "further", "draw", "short_warmup", "seed", "shared"}
 
 
 class Reproduction(BaseModel):

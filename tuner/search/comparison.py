@@ -52,16 +52,20 @@ def compare(
     risk: float,
     least_spread: float = TIE,
     noise: Literal["separate", "same", "counted", "paired"] = "separate",
+    witness: float | None = None,
 ) -> Lead:
     """Welch's interval, which misses on either end with chance `risk`.
 
     Launches of the `same` flags share one spread, so a side may have only one. For `counted` figures,
     `least_spread` is the true spread of undisturbed launches. `paired` ones share their luck in twos.
+    A `witness` is the gap of one more pair, which may have been picked for it: it tells only of the spread.
     """
     if noise == "paired":
         gaps = [old - new for old, new in zip(before, after, strict=True)]
-        error = math.sqrt(max(variance(gaps), 2 * least_spread**2) / len(gaps))
-        return Lead(fmean(gaps), error, float(stdtrit(len(gaps) - 1, 1 - risk)) * error)
+        mean, witnesses = fmean(gaps), gaps if witness is None else [*gaps, witness]
+        spread = sum((gap - mean) ** 2 for gap in witnesses) / (len(witnesses) - 1)
+        error = math.sqrt(max(spread, 2 * least_spread**2) / len(gaps))
+        return Lead(mean, error, float(stdtrit(len(witnesses) - 1, 1 - risk)) * error)
     sizes = len(before), len(after)
     seen = [variance(side) if len(side) > 1 else 0 for side in (before, after)]
     freedom: float = sum(sizes) - 2
@@ -102,7 +106,7 @@ def judged(launch: Entry, baseline: Measurement | None, config: Config) -> Entry
 
     Launches of a confirmation are weighed for their work in pairs, so only a screen takes a handicap.
     """
-    broken, value = violations(launch.judged, config.limits), score(launch.levels, config.objective)
+    broken, value = violations(launch.judged, config.limits), score(launch.as_paired.levels, config.objective)
     if launch.state == "stopped":
         # Part of a level shows that a ceiling broke, but says little about a rate or an absent tier.
         cut = [str(level.level) for level in launch.judged if level.stopped_early]

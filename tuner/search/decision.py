@@ -13,7 +13,7 @@ from tuner.records.ranking import pooled_levels, score_of, single_gain
 from tuner.search.accidents import is_settled, is_spent, sound
 from tuner.search.finalists import best_finalist
 from tuner.search.limits import surely_breaks
-from tuner.search.pairs import evidence_of, next_launch
+from tuner.search.pairs import evidence_of, is_brief, next_launch
 from tuner.search.problem import Problem
 from tuner.search.safety import is_unvouched, screened_harms
 from tuner.search.samples import speculation_offers
@@ -260,8 +260,9 @@ class Decision:
         fresh = self._log.of("confirm", "recheck", flags=self._config.baseline_flags)
         if is_spent(fresh) and all(launch.failure for launch in fresh):
             return fresh
-        paired = sound([launch for launch in fresh if launch.purpose == "confirm"])
-        return paired if len(paired) >= 2 else sound([self._baseline]) or sound(fresh) or [self._baseline]
+        if len(paired := sound([launch for launch in fresh if launch.purpose == "confirm"])) >= 2:
+            return sound(fresh) if is_brief(paired) else paired
+        return sound([self._baseline]) or sound(fresh) or [self._baseline]
 
     @cached_property
     def baseline_holds(self) -> bool:

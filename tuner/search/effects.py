@@ -14,7 +14,7 @@ from tuner.records.log import Log
 from tuner.records.ranking import log_lead, single_gain
 from tuner.search.comparison import as_share
 from tuner.search.outlook import SCHEDULING
-from tuner.search.policy import SCREEN_NOISE, WIDE
+from tuner.search.policy import SCREEN_NOISE
 from tuner.search.problem import Problem
 from tuner.search.variants import Variants, unfit
 from tuner.simulator.predictor import Predictor
@@ -31,11 +31,11 @@ class Effects:
         self._problem, self._config = problem, problem.config
         self._trusted: dict[object, Predictor | None] = {}  # a refit is slow
 
-    def to_undo(self, variants: Variants, log: Log) -> Iterator[tuple[Flags, bool]]:
-        """Plainer flags that are worth a screen, and whether a loss in it would be the only sign of one.
+    def to_undo(self, variants: Variants, log: Log) -> Iterator[tuple[Flags, float]]:
+        """Plainer flags, and the least that each is predicted to lose. That is NaN where it is unknown.
 
-        First come all the changes at once that should be idle, and then one at a time. A prediction spares a
-        change that earns its keep by far, even if all that the prediction overrates is down to that change.
+        First come all the changes at once that should be idle, and then one at a time. All that the
+        prediction surely overrates counts against each change.
         """
         flags, trial = variants.earned, variants.trial
         # Another precision takes another launch, so those go last.
@@ -55,10 +55,10 @@ class Effects:
         for name in names:
             options = variants.safer(at_once, name)
             at_once = next((at for at in options if name in idle or loss(at) < variants.trifle), at_once)
-        yield from [(at_once, at_once in singles)] * (at_once != flags)
-        overrated = max(0, loss(self._config.baseline_flags) - (lead or math.inf))
-        least = ((at, loss(at) - overrated) for at in singles)
-        yield from ((at, not worth >= variants.trifle) for at, worth in least if not worth >= WIDE)
+        # Which of several changes a loss is down to is for their own screens to say.
+        yield from [(at_once, 0 if at_once in singles else variants.trifle)] * (at_once != flags)
+        overrated = max(0, loss(self._config.baseline_flags) - (lead or math.inf) - SCREEN_NOISE)
+        yield from ((at, loss(at) - overrated) for at in singles)
 
     def reverted(self, winner: Flags) -> dict[str, Flags]:
         """For each change, the winner without it."""

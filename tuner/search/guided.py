@@ -21,7 +21,7 @@ from tuner.records.experiment import Measurement
 from tuner.records.warm_start import Precedent
 from tuner.search.candidates import Candidate, Candidates
 from tuner.search.cliffs import Axis, Vector
-from tuner.search.outlook import Forecaster, Model, Outlook
+from tuner.search.outlook import SCHEDULING, Forecaster, Model, Outlook
 from tuner.search.policy import DROUGHT, FEWEST_TRIALS, PRICE, SCREEN_NOISE, TIE, WIDE
 from tuner.search.rematch import worth_a_rematch
 from tuner.search.safety import screened_harms
@@ -36,6 +36,7 @@ _DISTRUST = 50  # the same, after a surprise
 _CHANGE_RISK = 0.99  # for each flag changed, which only breaks ties
 _ALTERNATIVE_WORTH = 0.1  # of a gain at the baseline's precision, where another precision leads
 _MOST_ALTERNATIVES = 3
+_AS_LIKELY = 0.9  # to serve within the limits; each step from the baseline costs a little of that chance
 _BATCH_LIMITS = ("max-num-seqs", "max-num-batched-tokens", "enable-chunked-prefill")
 
 
@@ -73,7 +74,13 @@ class Guided:
         self._unforeseen = [axis for name, axis in axes.items() if name == "model" or not model.knows(name)]
         self._forecaster = Forecaster(config, model, launches, axes, screens)
         self._usual = np.array([precision(flags) == precision(launches[0]) for flags in launches])
-        self._risk = np.array([_CHANGE_RISK ** len(changes(self._flags[0], flags)) for flags in self._flags])
+        plain = effective_flags({"model": config.model}, environment)
+        changed = [changes(self._flags[0], flags) for flags in self._flags]
+        self._risk = np.array([_CHANGE_RISK ** len(each) for each in changed])
+        # A change to vLLM's own default is half as odd as any other.
+        self._oddness = np.array(
+            [sum(1 + (each[name] != plain.get(name)) for name in each) for each in changed]
+        )
         self._kin: dict[str, list[int]] = defaultdict(list)
         for row in range(len(launches)):
             self._kin[self._family(row)].append(row)
@@ -94,7 +101,24 @@ class Guided:
         elif (unmet := self._unmet(history)).any() and self._has_settled(history):
             worth = (worth + 1e-9) * unmet
         ties = np.flatnonzero(worth >= worth.max() * (1 - 1e-6))
-        return ranked[random.Random(seed).choice(ties.tolist())]
+        return ranked[self._plainest_like(random.Random(seed).choice(ties.tolist()), rows, history)]
+
+    def _plainest_like(self, chosen: int, rows: list[int], history: History) -> int:
+        """The first trial of its other flags takes the plainest scheduling that should do as well.
+
+        Any other would have to be undone again, in a screen and perhaps a launch of its own.
+        """
+        row, outlook = rows[chosen], self._view(history).outlook
+
+        def is_akin(other: int) -> bool:
+            return changes(self._flags[row], self._flags[other]).keys() <= SCHEDULING
+
+        if any(is_akin(self._row[at.key]) for at in (*history.pending, *(at for at, _ in history.tried))):
+            return chosen
+        means, chance = outlook.scores.mean, outlook.chance
+        good = (means[rows] < means[row] + SCREEN_NOISE) & (chance[rows] > _AS_LIKELY * chance[row])
+        alike = [at for at in np.flatnonzero(good).tolist() if is_akin(rows[at])]
+        return min([chosen, *alike], key=lambda at: self._oddness[rows[at]])
 
     def is_done(self, history: History) -> bool:
         owes = self._owes_alternative(history) or self._unmet(history).any()
@@ -115,9 +139,12 @@ class Guided:
         row = worth_a_rematch(view.outlook, view.leaders, trials, replayed, ready, stretch)
         if row is None:
             return None
-        # Later trials may settle the question, so it waits for as long as the server stays up.
-        due = last_call or (row in ready and self.choose(history, 0).key not in history.ready)
-        return trials[row] if due else None
+        if last_call or row not in ready:
+            return trials[row] if last_call else None
+        # Later trials may settle the question, so it waits while the server stays up, or a far better is due.
+        following, means = self.choose(history, 0).key, view.outlook.scores.mean
+        waits = following in history.ready or means[self._row[following]] < means[row] - WIDE
+        return None if waits else trials[row]
 
     def _untried(self, history: History) -> list[int]:
         return [self._row[candidate.key] for candidate in history.untried]

@@ -41,13 +41,13 @@ def judge_change(evidence: Evidence, config: Config) -> Ruling:
     pairs = min(len(before), len(after))
     if pairs < 2:
         return Ruling("keep", "has nothing to be compared with, since the baseline does not run", final=True)
-    before, after, drawn = before[:pairs], after[:pairs], bool(before[0].draw)
-    share = share_of_risk(1, pairs, test.pairs, sequential=test.sequential, first_look=2 + drawn)
+    before, after, look = before[:pairs], after[:pairs], evidence.first_look
+    share = share_of_risk(1, pairs, test.pairs, sequential=test.sequential, first_look=look)
     ruling = _weigh(before, after, CHANGE_RISK * share, config)
     if ruling.kind == "win" and evidence.quality and is_unvouched(evidence.quality, config):
         reason = f"is no slower, but no check could judge its answers: {evidence.quality.reason}"
         ruling = replace(ruling, kind="keep", reason=f"{reason}. `quality.check: false` waives that")
-    early = pairs < 2 + drawn or (ruling.kind == "win" and needs_more_pairs(evidence, config))
+    early = pairs < look or (ruling.kind == "win" and needs_more_pairs(evidence, config))
     return replace(ruling, settled=ruling.settled and not early)
 
 

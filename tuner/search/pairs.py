@@ -1,6 +1,7 @@
 """One confirmation in its study: fresh launches of plain vLLM, in pairs, for as long as the verdict needs."""
 
 import math
+from collections.abc import Sequence
 from itertools import count, takewhile
 
 from tuner.config.flags import Flags
@@ -15,12 +16,14 @@ from tuner.search.step import Step, planned
 from tuner.search.verdict import Evidence, Ruling, judge
 from tuner.vllm.precision import precision
 from tuner.vllm.rules import rejection
-from tuner.workload.length import full_length, paired_length
+from tuner.workload.length import brief_lengths, full_length, is_divisible, paired_length
 
 _DRAWS = 100  # set aside for each confirmation
 
 
-def new_plan(log: Log, finalist: Entrant, alternative: Entrant | None, pairs: int | None) -> ConfirmationPlan:
+def new_plan(
+    log: Log, finalist: Entrant, alternative: Entrant | None, pairs: int | None, *, brief: bool = False
+) -> ConfirmationPlan:
     """With no number of `pairs`, it ends once the answer is known."""
     taken = {plan.name for plan in log.plans}
     names = (f"confirm-{finalist.trial:03}" + f".{turn}" * (turn > 1) for turn in count(1))
@@ -30,6 +33,7 @@ def new_plan(log: Log, finalist: Entrant, alternative: Entrant | None, pairs: in
         alternative=alternative,
         pairs=pairs or MOST_PAIRS,
         sequential=not pairs,
+        brief=brief and not pairs,
     )
 
 
@@ -46,18 +50,36 @@ def evidence_of(test: Confirmation, log: Log, problem: Problem, *, alternative: 
         baseline_served=bool(baseline and baseline.served),
         baseline_refused=bool(rejection(log.config.baseline_flags, problem.environment)),
         earlier=[launch for other in earlier if other.flags == test.flags for launch in other.finalist],
+        witness=lead if is_brief(test.finalist) else None,
     )
+
+
+def is_brief(launches: list[Measurement]) -> bool:
+    return all(launch.confirmation and launch.confirmation.brief for launch in launches)
+
+
+def may_be_brief(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> bool:
+    return bool(finalist.requests) and is_divisible(problem.config) and _is_clear(problem, baseline, finalist)
 
 
 def next_launch(plan: ConfirmationPlan, log: Log, problem: Problem) -> Step | None:
     test = log.confirmations[log.plans.index(plan)] if plan in log.plans else log.confirmation(plan)
     evidence = evidence_of(test, log, problem)
-    length = _length(problem, log.baseline, log.trial(test.trial))
-    return paired_launch(plan, evidence, judge(evidence, log.config), log, problem, length)
+    ruling, trial = judge(evidence, log.config), log.trial(test.trial)
+    if not plan.brief:
+        return paired_launch(plan, evidence, ruling, log, problem, _length(problem, log.baseline, trial))
+    lengths = brief_lengths(problem.config, problem.workload, served_cleanly(trial))
+    return paired_launch(plan, evidence, ruling, log, problem, *lengths)
 
 
 def paired_launch(
-    plan: ConfirmationPlan, evidence: Evidence, ruling: Ruling, log: Log, problem: Problem, length: list[int]
+    plan: ConfirmationPlan,
+    evidence: Evidence,
+    ruling: Ruling,
+    log: Log,
+    problem: Problem,
+    length: list[int],
+    further: Sequence[int] = (),
 ) -> Step | None:
     """Baseline, finalist, finalist, baseline, and so on, so that a drift favours neither."""
     test = evidence.test
@@ -84,19 +106,29 @@ def paired_launch(
     drawn = bool(first.draw) if first else problem.workload.is_drawn
     draw = drawn * (pair + _DRAWS * (evidence.attempt - 1))
     fields = {"phase": f"{plan.name}-{pair}", "requests": length, "draw": draw, "confirmation": plan}
+    fields["further"] = further if name == "finalist" and any(further) else []
     # Once there is an interval, a pair is begun only if it can be finished.
     pair_s = sum(played[-1].repeat_s for _, played in due.values() if played) * (done >= 2 and between_pairs)
     launch = planned(log, "confirm", f"{plan.name}-{turn + 1}-{name}", flags, **fields)
     return Step(launch, 0, pair_s, node=log.nodes.get(launch.phase, ""), pooled=True)
 
 
-def _length(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> list[int]:
+def _is_clear(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> bool:
+    """Whether the finalist leads by far, with no limit in sight."""
     timed = [limit for limit in problem.config.limits if limit.metric.name != "error_rate"]
     margins = [-(worst_excess(finalist.judged, limit) or 0) for limit in timed]
-    clear = min([log_lead(baseline, finalist) or 0, *margins]) > NEAR_LIMIT
-    clean = clear and not any(level.error_rate for level in finalist.levels)
-    served = sum(level.succeeded for level in finalist.levels) * clean
-    return paired_length(problem.config, problem.workload, clear=clear, served=served)
+    return min([log_lead(baseline, finalist) or 0, *margins]) > NEAR_LIMIT
+
+
+def served_cleanly(screen: Measurement) -> int:
+    return 0 if any(at.error_rate for at in screen.levels) else sum(at.succeeded for at in screen.levels)
+
+
+def _length(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> list[int]:
+    clear = _is_clear(problem, baseline, finalist)
+    return paired_length(
+        problem.config, problem.workload, clear=clear, served=served_cleanly(finalist) * clear
+    )
 
 
 def closed_count(log: Log, problem: Problem) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from tuner.config.flags import Flags
+from tuner.config.flags import Flags, changes
 from tuner.errors import TunerError
 from tuner.records.experiment import Ending, LeverAccount, Measurement, Outcome, Trial
 from tuner.records.log import Log
@@ -12,8 +12,8 @@ from tuner.search.accidents import control_for, is_settled, is_spent, require_a_
 from tuner.search.account import account
 from tuner.search.decision import Decision
 from tuner.search.effects import Effects
-from tuner.search.pairs import confirmation_s, new_plan, next_launch
-from tuner.search.policy import NEAR_LIMIT
+from tuner.search.pairs import confirmation_s, is_brief, may_be_brief, new_plan, next_launch
+from tuner.search.policy import NEAR_LIMIT, WIDE
 from tuner.search.problem import Problem
 from tuner.search.samples import sample_steps
 from tuner.search.searching import SearchEnd, Waiting, extension, search_step
@@ -21,7 +21,7 @@ from tuner.search.shortlist import Shortlist
 from tuner.search.step import Situation, Step, control_step, planned, planned_screen
 from tuner.search.variants import REPEAT_DRAW, Variants, unfit
 from tuner.vllm.precision import precision
-from tuner.workload.length import longer_screen, screening_length
+from tuner.workload.length import at_the_peak, longer_screen, screening_length
 
 
 class Planner:
@@ -80,7 +80,10 @@ class Planner:
             if pairs and changes_precision and (second := decision.alternative.contender):
                 yield from self._undoing(second, log, offered=True)
                 other = decision.alternative.entrant(second)
-            yield from filter(None, [next_launch(new_plan(log, finalist, other, pairs), log, self._problem)])
+            plan = new_plan(
+                log, finalist, other, pairs, brief=may_be_brief(self._problem, log.baseline, trial)
+            )
+            yield from filter(None, [next_launch(plan, log, self._problem)])
             return
         outcome = decision.outcome
         if outcome.verdict != "improved":
@@ -106,10 +109,16 @@ class Planner:
         if (earned := variants.screen(variants.earned)) and earned.purpose == "variant":
             yield from filter(None, [extension(earned, log, self.shortlist(log), reserve_s)])
         repeat = {"draw": REPEAT_DRAW, "requests": longer_screen(trial.requests, self._problem.workload)}
-        for flags, doubted in self._effects.to_undo(variants, log):
-            due = []
+        for flags, worth in self._effects.to_undo(variants, log):
+            if worth >= WIDE and variants.is_missed(flags):
+                continue
+            # A prediction is a second witness for a change, unless that takes something away.
+            gives_back = changes(variants.earned, flags).keys() & variants.taken_away
+            due, doubted = [], gives_back or not worth >= variants.trifle
             if variants.screen(flags) is None:
-                due = [self._variant(flags, log, plainer_than=trial.number)]
+                glance = worth >= WIDE and not log.of("variant", flags=flags)
+                length = at_the_peak(self._config, trial.requests) if glance else trial.requests
+                due = [self._variant(flags, log, plainer_than=trial.number, requests=length)]
             elif doubted and variants.trifle <= variants.loss(flags, variants.earned) < NEAR_LIMIT:
                 sides = (side for side in (flags, variants.earned) if not variants.screen(side, REPEAT_DRAW))
                 due = [self._variant(side, log, **repeat) for side in sides]
@@ -123,7 +132,7 @@ class Planner:
 
     def _rechecks(self, decision: Decision, log: Log) -> Iterator[Step]:
         """Measures afresh what would otherwise be reported from a screen or a shared launch."""
-        paired = any(launch.purpose == "confirm" for launch in decision.baseline_launches)
+        paired = not is_brief([at for at in decision.baseline_launches if at.purpose == "confirm"])
         nearest = None if decision.lost or decision.baseline_holds else decision.nearest_miss()
         for screen in filter(None, (None if paired else log.baseline, nearest)):
             tries = log.of("recheck", flags=screen.flags)

@@ -1,6 +1,7 @@
 """The same measurements under another objective, or other limits."""
 
 from dataclasses import replace
+from itertools import zip_longest
 from operator import lt
 
 from tuner.config.units import count
@@ -8,11 +9,11 @@ from tuner.records.experiment import Confirmation, Outcome
 from tuner.records.log import Log
 from tuner.search.comparison import judged
 from tuner.search.decision import Decision
-from tuner.search.pairs import evidence_of
+from tuner.search.pairs import evidence_of, served_cleanly
 from tuner.search.problem import Problem
 from tuner.search.variants import Variants
 from tuner.search.verdict import outcome_of
-from tuner.workload.length import fewest_pairs, reportable_length
+from tuner.workload.length import reportable_length
 
 
 def decided_again(log: Log, problem: Problem, past: Outcome | None) -> tuple[Log, Outcome]:
@@ -30,14 +31,18 @@ def decided_again(log: Log, problem: Problem, past: Outcome | None) -> tuple[Log
 
     offers = [at.flags for at in past.offers if at.confirmed and same_objective] if past else []
     proved = [past and past.winner, *offers]
-    enough = reportable_length(config, problem.workload, fewest_pairs(config, problem.workload), clear=True)
 
     def still_counts(test: Confirmation) -> bool:
         """Pairs that were played for another goal may refute any flags, but crown no new winner."""
         outcome = outcome_of(evidence_of(test, log, problem), config)
         variants = Variants(log, problem, log.trial(test.trial))
         fits = same_objective or variants.does_as_well(test.flags, variants.trial.flags)
-        short = any(map(lt, test.launches[0].requests, enough))
+        first, served = (test.finalist or test.launches)[0], served_cleanly(variants.trial)
+        enough = reportable_length(
+            config, problem.workload, max(2, len(test.finalist)), clear=True, served=served
+        )
+        played = map(sum, zip_longest(first.requests, first.further, fillvalue=0))
+        short = any(map(lt, played, enough))
         crowns = outcome.verdict == "improved" and test.flags not in proved
         return outcome.confirmed and (fits or test.flags == variants.trial.flags) and not (crowns or short)
 

@@ -15,14 +15,15 @@ from tuner.records.experiment import Measurement, Purpose, Trial
 from tuner.records.log import Log
 from tuner.records.ranking import log_lead
 from tuner.search.accidents import is_settled
-from tuner.search.comparison import log_ratios
-from tuner.search.policy import NEAR_LIMIT, SCREEN_NOISE
+from tuner.search.comparison import log_ratios, unequal_work
+from tuner.search.policy import NEAR_LIMIT, SCREEN_NOISE, WIDE
 from tuner.search.problem import Problem
 from tuner.search.safety import screened_harms
 from tuner.vllm.defaults import effective_flags, taken_away
 from tuner.vllm.rules import rejection
 
 _ROOM = 4  # sequences for each user at the peak
+_SCREENS: tuple[Purpose, ...] = ("baseline", "trial", "variant")
 REPEAT_DRAW = 1
 
 
@@ -48,7 +49,7 @@ class Variants:
 
     def screen(self, flags: Flags, draw: int = 0) -> Measurement | None:
         """The last word on these flags: at the trial's length, or under another `draw` their repeat."""
-        found = self._last(flags, draw, "baseline", "trial", "variant")
+        found = self._last(flags, draw, *_SCREENS)
         return found and self._log.informed(found)
 
     def strain(self, flags: Flags) -> Measurement | None:
@@ -82,6 +83,22 @@ class Variants:
         harmed, harms = (screened_harms(baseline, at, self._config) for at in (reference, screen))
         in_all = (log_lead(reference, self.trial) or 0) + loss
         return (loss < self.trifle or bool(harmed and not harms)) and (lead is None or in_all < lead / 2)
+
+    def is_missed(self, plainer: Flags) -> bool:
+        """Whether undoing just what `plainer` undoes has lost by far, from any flags that were screened."""
+        undone = changes(self.earned, plainer)
+        kept = {name: self.earned.get(name) for name in undone}
+        played = (at for at in self._log.of(*_SCREENS) if not (at.draw or at.broke_down or at.client_limited))
+        screens = {
+            self._key(at.flags): [level for level in at.levels if not level.stopped_early] for at in played
+        }
+
+        def loss(flags: Flags) -> float:
+            ours, theirs = (screens.get(self._key(overlay(flags, side)), []) for side in (kept, undone))
+            lost = fmean(log_ratios(theirs, ours, self._config.objective) or [0])
+            return lost - unequal_work(theirs, ours, self._config)
+
+        return any(loss(screen.flags) > WIDE for screen in self._log.of(*_SCREENS))
 
     @cached_property
     def earned(self) -> Flags:
@@ -151,6 +168,7 @@ class Variants:
             for launch in self._log.of(*purposes)
             if launch.draw == draw
             and launch.state != "stopped"
+            and 0 not in launch.requests
             and self._key(launch.flags) == self._key(flags)
         ]
         return tries[-1] if is_settled(tries) else None

@@ -31,6 +31,12 @@ class Evidence:
     baseline_served: bool = False  # in the search
     baseline_refused: bool = False  # by vLLM's own rules, so that it is never launched
     earlier: Sequence[Measurement] = ()  # these flags' launches in earlier confirmations
+    witness: float | None = None  # the lead in the screens, where the pairs are of their length
+
+    @property
+    def first_look(self) -> int:
+        """The pairs that can well prove a gain. Two draws alone say little of their spread."""
+        return 2 + (any(launch.draw for launch in self.test.finalist) and self.witness is None)
 
     @property
     def ever(self) -> list[Measurement]:
@@ -138,13 +144,14 @@ def _is_near_a_limit(evidence: Evidence, config: Config) -> bool:
 def judge(evidence: Evidence, config: Config) -> Ruling:
     if barred := barring(evidence, config):
         return barred
-    before, after, pairs = sound(evidence.test.baseline), sound(evidence.test.finalist), evidence.pairs
+    before, pairs = sound(evidence.test.baseline), evidence.pairs
+    after = [launch.as_paired for launch in sound(evidence.test.finalist)]
     if _baseline_cannot_run(evidence):
         ruling = Ruling("win", f"met every constraint in {pairs} fresh launches; the baseline does not run")
     else:
         ruling = _weigh(before[:pairs], after[:pairs], evidence, config)
         ruling = _with_endless_queue(ruling, pooled_levels(before), config)
-        if pairs == 2 and after[0].draw:  # two draws are too few to stop on
+        if pairs < evidence.first_look:
             ruling = replace(ruling, settled=False)
     if ruling.kind == "win" and (price := _priced(ruling, before[:pairs], after[:pairs], evidence, config)):
         return price
@@ -202,10 +209,10 @@ def _too_little(baseline: list[Measurement], finalist: list[Measurement]) -> Rul
 
 def _weigh(before: list[Measurement], after: list[Measurement], evidence: Evidence, config: Config) -> Ruling:
     pairs, least, test = len(before), config.confirm.min_gain, evidence.test
-    look = 2 + bool(before[0].draw)  # the first that can well succeed
+    look = evidence.first_look
     share = share_of_risk(evidence.attempt, pairs, test.pairs, sequential=test.sequential, first_look=look)
     owed = unequal_work(pooled_levels(before), pooled_levels(after), config)
-    raw = score_lead(before, after, GAIN_RISK * share, config)
+    raw = score_lead(before, after, GAIN_RISK * share, config, evidence.witness)
     fair = replace(raw, mean=raw.mean - owed) if raw and math.isfinite(owed) else None
     gain, over = fair.gain if fair else None, f"over {count(pairs, 'fresh launch', 'fresh launches')} of each"
     early = test.sequential and pairs == 2
@@ -248,9 +255,13 @@ def _weigh(before: list[Measurement], after: list[Measurement], evidence: Eviden
 
 
 def score_lead(
-    before: list[Measurement], after: list[Measurement], risk: float, config: Config
+    before: list[Measurement],
+    after: list[Measurement],
+    risk: float,
+    config: Config,
+    witness: float | None = None,
 ) -> Lead | None:
     old, new = ([math.log(launch.score) for launch in side if launch.score] for side in (before, after))
     spread = least_capacity_spread([*before[0].levels, *after[0].levels]) if config.seeks_capacity else TIE
     noise: Literal["paired", "separate"] = "paired" if before[0].draw else "separate"
-    return compare(old, new, risk, spread, noise) if len(old) == len(new) == len(before) else None
+    return compare(old, new, risk, spread, noise, witness) if len(old) == len(new) == len(before) else None

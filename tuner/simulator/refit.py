@@ -116,7 +116,11 @@ def _worth_fitting(predictor: Predictor, measurements: Sequence[Measurement]) ->
         flags = launches[0].flags
         if precision := predictor.precision(flags):
             seen[precision] += 1
-            levels = [pool(same) for same in zip(*(launch.levels for launch in launches), strict=False)]
+            played = [summary for launch in launches for summary in launch.levels]
+            levels = [
+                pool([at for at in played if at.level == first.level])
+                for first in max((launch.levels for launch in launches), key=len)
+            ]
             ranked.append((seen[precision], (flags, precision, levels)))
     return [measured for _, measured in sorted(ranked, key=lambda pair: pair[0])[:_MOST_LAUNCHES]]
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tuner.metrics.raw import CallRecord, LevelResult, RequestRecord, StopRule
-from tuner.workload.laps import Lap, Laps
+from tuner.workload.laps import Laps, Stretch
 from tuner.workload.plan import LevelPlan, Request
 from tuner.workload.script import Part, Script
 
@@ -43,7 +43,7 @@ class _Slot(NamedTuple):
     part: Part = Part(())  # with no turns, a new chat begins
     opening: Request | None = None  # goes before those, and is not measured
     first: bool = False  # a closed-loop user's first request
-    lap: int = 0
+    stage: int = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -72,7 +72,7 @@ class Driver:
         self._order = count()
         self._slots: list[_Slot] = []
         self._result = LevelResult(plan.level)
-        self._only_lap = Lap(math.inf)
+        self._only_lap = Stretch(math.inf)
         self._open = self._ended = 0
         self._cold_left = (self._users or 0) if plan.warmup else 0
         self._warm = not plan.warmup
@@ -140,8 +140,8 @@ class Driver:
         return result
 
     @property
-    def _lap(self) -> Lap:
-        return self._laps.all[self._laps.current] if self._laps and self._laps.all else self._only_lap
+    def _lap(self) -> Stretch:
+        return (self._laps and self._laps.measured) or self._only_lap
 
     @property
     def _counting(self) -> bool:
@@ -168,7 +168,7 @@ class Driver:
             send = Send(request, start_s, counted > 0, cold, then, arrival)
         if send.measured and self.measuring_since_s is None:
             self.measuring_since_s = start_s
-            self._only_lap = Lap(start_s, ended_before=self._ended)
+            self._only_lap = Stretch(start_s, ended_before=self._ended)
         self._unstarted -= slot.first
         self._cold_left += cold and not self._users
         self._open += 1
@@ -176,7 +176,7 @@ class Driver:
         return send
 
     def _with_new_chat(self, slot: _Slot) -> tuple[_Slot, int | None]:
-        arrival = lap = None
+        arrival = stage = None
         if self._counting and self._parts and not self._laps:
             part = self._parts.popleft()
         else:
@@ -184,13 +184,13 @@ class Driver:
             # A user who waits for the measured chats must be free when they begin.
             part = Part(chat.requests[: 1 if self._users and self._parts else None], 0, chat.gap_s)
         if self._laps:
-            arrival, lap = self._laps.arrive(len(part.turns), slot.due_s, self._ended, warm=self._counting)
-            if lap is not None and (place := arrival % self._plan.lap) < len(self._script.parts):
+            arrival, stage = self._laps.arrive(len(part.turns), slot.due_s, self._ended, warm=self._counting)
+            if stage is not None and (place := arrival % self._plan.lap) < len(self._script.parts):
                 part = part._replace(counted=self._script.parts[place].counted)
             self._settle()
         if not self._users:
             heapq.heappush(self._slots, _Slot(slot.due_s + part.gap_s, next(self._order)))
-        return slot._replace(part=part, lap=lap or 0), arrival
+        return slot._replace(part=part, stage=stage or 0), arrival
 
     def _answer(self, send: Send, then: _Slot, record: RequestRecord) -> None:
         now_s = record.calls[-1].ended_s
@@ -210,11 +210,12 @@ class Driver:
             self._laps.note_wait(send.arrival, record)
         if send.measured:
             if self._laps:
-                self._laps.count(then.lap, record)
+                self._laps.count(then.stage, record)
             else:
                 self._only_lap.records.append(record)
             self._busy_s += taken_s + pause_s
-            self.done = bool(self._stop and then.lap == 0 and self._stop(record))
+            is_first = not self._laps or self._laps.is_in_first_lap(then.stage)
+            self.done = bool(self._stop and is_first and self._stop(record))
             self._settle()
         if self._users or then.part.turns:
             later = then._replace(due_s=now_s + pause_s, order=next(self._order), first=False)
@@ -268,7 +269,7 @@ class Driver:
         enough = len(self._hung) >= max(_HUNG_REQUESTS, self._result.achieved_concurrency)
         return enough and self._result.elapsed_s - self._last_success_s >= _HUNG_S
 
-    def _duration_s(self, lap: Lap) -> float:
+    def _duration_s(self, lap: Stretch) -> float:
         """The time that the measured requests' work stands for; docs/metrics.md gives the reasons."""
         result, ended = self._result, self._ended - lap.ended_before
         if self.measuring_since_s is None or not ended:

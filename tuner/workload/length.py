@@ -4,6 +4,7 @@ Scores compare only at one length, since another length has other requests and o
 """
 
 import math
+from operator import sub
 
 from tuner.config.metrics import Metric
 from tuner.config.model import Config
@@ -47,6 +48,13 @@ def longer_screen(screen: list[int], workload: Workload) -> list[int]:
     return [min(2 * played, most) for played, most in zip(screen, full_length(workload), strict=False)]
 
 
+def at_the_peak(config: Config, screen: list[int]) -> list[int]:
+    """Only the heaviest level that is scored."""
+    loads = [level.value for level in config.workload.levels]
+    peak = max(metric.level or max(loads) for metric in config.objective)
+    return [requests * (load == peak) for requests, load in zip(screen, loads, strict=False)]
+
+
 def strained(config: Config, workload: Workload) -> tuple[Level, int]:
     """Twice the peak load, and the requests of a screen there."""
     screens = dict(zip(config.workload.levels, screening_length(config, workload), strict=True))
@@ -55,17 +63,21 @@ def strained(config: Config, workload: Workload) -> tuple[Level, int]:
     return Level(peak.kind, load), 2 * screens[peak]
 
 
+def is_divisible(config: Config) -> bool:
+    """Whether a few requests meet the same load as many. A trace, a burst and arrivals take time to queue."""
+    return config.workload.warmup and config.workload.levels[0].kind == "concurrency"
+
+
 def reportable_length(
     config: Config, workload: Workload, launches: int = 1, *, clear: bool = False, served: int = 0
 ) -> list[int]:
     """The shortest at which `launches` launches, taken together, carry the config's tails and error limits.
 
-    It is never above the full length. A trace, a burst with no warm-up and arrivals are played in full.
-    Each launch plays a written `requests`, but where the result is `clear` they share it.
-    Requests that were `served` before with no failure count towards an error limit.
+    It is never above the full length. Each launch plays a written `requests`, but where the result is
+    `clear` they share it. Requests that were `served` before with no failure count towards an error limit.
     """
     shape, full = config.workload, full_length(workload)
-    if (shape.requests and not clear) or not shape.warmup or shape.levels[0].kind != "concurrency":
+    if (shape.requests and not clear) or not is_divisible(config):
         return full
     rounds = 1 if clear else _ROUNDS
     length: dict[Level, int] = {}
@@ -88,6 +100,13 @@ def paired_length(config: Config, workload: Workload, *, clear: bool, served: in
         max(requests, min(_SWINGS * requests, math.ceil(_LONGEST_LAP_S * rate)))
         for rate, requests in zip(shape.rate, length, strict=True)
     ]
+
+
+def brief_lengths(config: Config, workload: Workload, served: int) -> tuple[list[int], list[int]]:
+    """What both sides play to prove a clear lead, and what the finalist adds for its tails and limits."""
+    whole = reportable_length(config, workload, 2, clear=True, served=served)
+    paired = list(map(min, whole, screening_length(config, workload)))
+    return paired, list(map(sub, whole, paired))
 
 
 def fewest_pairs(config: Config, workload: Workload) -> int:
