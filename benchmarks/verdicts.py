@@ -63,6 +63,7 @@ CASES = (
     Case("drifting 2% a launch, 2% noise", 0.02, drift=0.02),
     Case("one launch in five a stray, 2% noise", 0.02, strays=0.2),
     Case("pairs that draw their requests, 10% luck, 5% noise", 0.05, luck=0.1),
+    Case("such pairs, with one launch in five a stray, 2% noise", 0.02, strays=0.2, luck=0.1),
     Case("confirmed three more times, 5% noise", 0.05, repeats=3),
     Case("one candidate 10% better, 2% noise", 0.02, gain=0.1),
 )

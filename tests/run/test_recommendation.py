@@ -6,6 +6,8 @@ import math
 import pytest
 
 from tests.run.virtual import Speed, VirtualLab
+from tuner.config.flags import changes
+from tuner.store.access import read_experiment
 
 
 @pytest.fixture
@@ -139,6 +141,36 @@ def test_a_change_that_the_simulator_overrates_is_measured_by_itself(lab, server
     lab.set(baseline={}, search={"quantization": ["fp8"], "kv-cache-dtype": ["fp8"]}, workload=long)
     lab.set(server={"flags": {"max-model-len": 8192}}).run()
     assert lab.status()["outcome"]["undone"] == ["kv-cache-dtype"]
+
+
+@pytest.mark.parametrize("idle", ["quantization", "kv-cache-dtype"])
+def test_a_change_is_measured_by_itself_even_where_the_whole_gain_is_as_predicted(lab, server, idle):
+    """The other one earns what the simulator expects of both."""
+    server.script(lambda flags, launch: Speed(16 * (0.62 if flags.keys() & both - {idle} else 1)))
+    both = {"quantization", "kv-cache-dtype"}
+    long = {
+        "concurrency": [2, 16],
+        "requests": 16,
+        "warmup": True,
+        "prompt_tokens": 3000,
+        "output_tokens": 200,
+    }
+    lab.set(baseline={}, search={name: ["fp8"] for name in both}, workload=long)
+    lab.set(server={"flags": {"max-model-len": 8192}}).run()
+    assert lab.status()["outcome"]["undone"] == [idle]
+
+
+def test_a_large_change_is_shown_at_the_peak_alone_and_the_search_starts_plain(lab):
+    workload = {"concurrency": [1, 8], "requests": None, "warmup": True, "shared_prefix_tokens": 1500}
+    lab.set(model="Qwen/Qwen3-14B", server={"launcher": "simulated", "flags": {"max-model-len": 8192}})
+    lab.set(baseline={"max-num-seqs": 2, "enable-prefix-caching": False}, sampler="guided")
+    lab.set(search={"max-num-seqs": [8, 256], "enable-prefix-caching": [True]}, confirm={"launches": None})
+    lab.set(workload=workload | {"prompt_tokens": 200, "output_tokens": 100}).run()
+    experiment = read_experiment(str(lab.out))
+
+    assert experiment.trials[0].flags["max-num-seqs"] == 256
+    alone = [(changes(experiment.outcome.winner, at.flags), len(at.levels)) for at in experiment.explanations]
+    assert alone == [({"max-num-seqs": 2}, 1), ({"enable-prefix-caching": False}, 1)]
 
 
 def test_beside_a_lever_that_nothing_predicts_scheduling_is_undone_in_one_launch(lab, server):

@@ -1,11 +1,15 @@
 """Whole simulated jobs on traffic that a short, cold or unequal benchmark misjudges."""
 
 import json
+from itertools import islice
+from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.running import invoke
+from tuner.config.workload import Level
+from tuner.setup.prepare import prepare
 
 CHAT = {
     "shared_prefix_tokens": 512,
@@ -125,3 +129,16 @@ def test_only_a_timeout_that_the_user_set_fails_a_busy_server(tuner, timeout, fa
     (level,) = tuner("bench", "--simulate", workload=batch | timeout)["levels"]
     assert bool(level["errors"]) == failing
     assert failing or level["latency_ms"]["p50"] > 240_000
+
+
+def test_a_lap_that_only_began_too_empty_is_not_played_twice():
+    """The trace's last replies are still under way when it comes round, and were not when it began."""
+    setup = prepare(Path(__file__).parents[2] / "configs" / "trace-replay.yaml", simulate=True)
+    plan = setup.workload.plan(Level("speedup", 2), "test")
+    result = setup.predictor().server(setup.config.baseline_flags).play(plan)
+    chats = islice(plan.chats, plan.lap)
+
+    assert 1.2 < result.elapsed_s / result.duration_s < 1.6
+    assert sorted(record.prompt_tokens for record in result.records) == sorted(
+        chat.requests[0].calls[0].prompt_tokens for chat in chats
+    )

@@ -36,7 +36,7 @@ _DISTRUST = 50  # the same, after a surprise
 _CHANGE_RISK = 0.99  # for each flag changed, which only breaks ties
 _ALTERNATIVE_WORTH = 0.1  # of a gain at the baseline's precision, where another precision leads
 _MOST_ALTERNATIVES = 3
-_AS_LIKELY = 0.9  # to serve within the limits; each step from the baseline costs a little of that chance
+_AS_LIKELY = 0.75  # to serve within the limits; each step from the baseline costs a little of that chance
 _BATCH_LIMITS = ("max-num-seqs", "max-num-batched-tokens", "enable-chunked-prefill")
 
 

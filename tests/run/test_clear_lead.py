@@ -1,0 +1,101 @@
+"""A clear lead is proved in short pairs, and only the finalist plays on for its tails and limits."""
+
+import json
+
+import pytest
+
+from tests.run.virtual import Speed, VirtualLab
+
+DRAWN = {"concurrency": [1, 4], "requests": None, "warmup": True, "prompt_tokens": {"min": 100, "max": 900}}
+DRAWN |= {"output_tokens": 200}  # slow enough for a screen to be short
+FIRST_PAIR = 3  # the launch that follows the baseline's screen and the one trial's
+
+
+@pytest.fixture
+def server(lab, monkeypatch):
+    lab.set(confirm={"launches": None}, search={"max-num-seqs": [16]}, workload=DRAWN, sampler="guided")
+    return VirtualLab(lab, monkeypatch)
+
+
+def is_baseline(flags):
+    return flags["max-num-seqs"] == 1
+
+
+def sent(levels):
+    return [level["sent"] for level in levels]
+
+
+def test_two_short_pairs_prove_it_and_the_finalist_alone_carries_the_tails(lab, server):
+    said = " ".join(lab.run().stdout.split())
+    outcome, screen = lab.status()["outcome"], [plan.measured for plan in server.launches[0].played]
+
+    assert server.launched() == [1, 16, 1, 16, 16, 1]
+    for launch in server.launches[2:]:
+        assert [plan.measured for plan in launch.played[:2]] == screen
+    assert (outcome["verdict"], outcome["conclusive"]) == ("improved", True)
+    assert outcome["gain"]["low"] < 0.75 == pytest.approx(outcome["gain"]["estimate"])
+    assert max(sent(outcome["before"])) < 60 <= min(sent(outcome["after"]))
+    assert "its tails are rough" in said
+
+
+def test_the_further_requests_are_other_ones(lab, server):
+    lab.run()
+    paired, further = (
+        [next(iter(plan.chats)) for plan in server.launches[3].played[at : at + 2]] for at in (0, 2)
+    )
+    firsts = [{chat.requests[0].calls[0].prompt_tokens for chat in side} for side in (paired, further)]
+
+    assert len(further) == 2
+    assert firsts[0] != firsts[1]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"confirm": {"launches": 3}}, {"constraints": ["latency.p95 <= 1.2s"]}],
+    ids=["named", "near a limit"],
+)
+def test_otherwise_both_sides_play_the_same_in_full(lab, server, settings):
+    lab.set(**settings).run()
+    outcome = lab.status()["outcome"]
+
+    assert sent(outcome["before"]) == sent(outcome["after"])
+    assert min(sent(outcome["before"])) >= 60
+
+
+def test_failures_in_the_further_requests_count(lab, server):
+    server.strays = {(launch, play) for launch in range(FIRST_PAIR + 1, 20) for play in (2, 3)}
+    lab.run()
+    status = lab.status()
+
+    assert status["verdict"] == "keep-baseline"
+    assert "broke error_rate" in status["outcome"]["reason"]
+    assert min(sent(status["outcome"]["before"])) >= 60, "the baseline that is kept has proved its tails"
+
+
+def test_a_lead_that_only_the_screen_showed_wins_nothing(lab, server):
+    server.script(lambda flags, launch: Speed(2 if launch == 1 else 1))
+    lab.run()
+
+    assert lab.status()["verdict"] == "keep-baseline"
+
+
+def test_the_screen_adds_to_the_doubt_and_not_to_the_gain(lab, server):
+    server.script(lambda flags, launch: Speed((4 if launch == 1 else 2) if is_baseline(flags) else 1))
+    lab.run()
+    status = lab.status()
+
+    assert status["outcome"]["gain"]["estimate"] == pytest.approx(0.5)
+    assert len(status["confirmations"][0]["finalist"]) > 2
+
+
+def test_it_is_reproduced_and_decided_again_on_all_that_it_played(lab, server):
+    lab.run()
+    launches = len(server.launches)
+    again = json.loads(lab.invoke("reproduce", lab.out, "--json").stdout)
+    limit = ["--constraint", "latency.p90 <= 5s"]
+    decided = json.loads(lab.invoke("decide", lab.out, *limit, "--json").stdout)
+
+    assert (again["reproduced"], sent(again["levels"])) == (True, sent(again["recorded"]))
+    assert len(server.launches[launches].played) == 4
+    assert decided["winner"]["confirmed"]
+    assert [level["latency_ms"]["p90"] for level in decided["outcome"]["after"]] == pytest.approx([1000] * 2)
