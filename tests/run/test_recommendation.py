@@ -53,13 +53,14 @@ def test_a_change_that_only_keeps_a_limit_stays(lab, server):
     assert lab.status()["winner"]["flags"] == {"max-num-seqs": 16, "block-size": 32}
 
 
-def test_undone_changes_come_back_if_the_plainer_flags_break_a_limit_in_confirmation(lab, server):
+@pytest.mark.parametrize("fault", [{"failures": 3}, {"backlog_growth": 0.03}])
+def test_undone_changes_come_back_if_the_plainer_flags_break_a_limit_in_confirmation(lab, server, fault):
     def speed(flags, launch):
         late = launch > 4 and flags == {"max-num-seqs": 16}
-        return Speed(4 if flags["max-num-seqs"] == 1 else 1, failures=3 * late)
+        return Speed(4 if flags["max-num-seqs"] == 1 else 1, **fault if late else {})
 
     server.script(speed)
-    lab.set(search={"max-num-seqs": [16], "block-size": [32]}).run()
+    lab.set(search={"max-num-seqs": [16], "block-size": [32]}, constraints=["latency.p95 <= 9s"]).run()
     assert [test["flags"].get("block-size") for test in lab.status()["confirmations"]] == [None, 32]
     assert lab.status()["winner"] == {
         "flags": {"max-num-seqs": 16, "block-size": 32},

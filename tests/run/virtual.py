@@ -30,6 +30,7 @@ class Speed:
     per_user_s: float = 0  # added to the latency
     ttft_share: float = 0.1  # of the latency
     error: str = "http_5xx"  # of the requests that fail
+    backlog_growth: float = 0
 
 
 class VirtualLab:
@@ -86,4 +87,5 @@ class _Server:
                 RequestRecord(0, [CallRecord("", 0, latency_s, chunks_s, 10, speed.tokens, error)])
             )
         duration_s = latency_s * plan.measured / (plan.users or 1)
-        return LevelResult(plan.level, records, duration_s=duration_s, client_cpu_share=float(speed.lagging))
+        state = {"client_cpu_share": float(speed.lagging), "backlog_growth": speed.backlog_growth}
+        return LevelResult(plan.level, records, duration_s=duration_s, **state)

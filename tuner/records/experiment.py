@@ -226,11 +226,12 @@ class Confirmation(BaseModel):
     same_precision: "Confirmation | None" = None  # the alternative, which shares the baseline's launches
 
     @property
-    def lost_requests(self) -> bool:
-        """Whether the finalist crashed or failed too many, which is too rare for a screen to have shown."""
+    def broke_at_length(self) -> bool:
+        """Whether the finalist crashed, failed too many or fell behind, which a screen may not show."""
         crashed = any(at.failure and at.failure.cause != "killed" for at in self.finalist)
         broken = (found.constraint.metric.name for at in self.finalist for found in at.violations)
-        return crashed or "error_rate" in broken
+        behind = any(level.backlog_growth for at in self.finalist if at.violations for level in at.levels)
+        return crashed or behind or "error_rate" in broken
 
     @property
     def launches(self) -> list[Measurement]:

@@ -122,7 +122,7 @@ class Decision:
         if tests:
             last = self._standing(trial.number)
             # The changes that were undone may be what kept it whole.
-            broke = last.verdict == "infeasible" and tests[-1].test.lost_requests and last.undone
+            broke = last.verdict == "infeasible" and tests[-1].test.broke_at_length and last.undone
             if self.is_open or not broke:
                 flags = tests[-1].test.flags
         elif self._config.confirm.launches != 0:

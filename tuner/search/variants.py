@@ -179,7 +179,7 @@ class Variants:
         broke = [
             test.flags
             for test in self._log.confirmations
-            if test.trial != self.trial.number and test.lost_requests
+            if test.trial != self.trial.number and test.broke_at_length
         ]
         baseline = [self._config.baseline_flags] * (not self._offered)
         return set(map(self._key, (*baseline, *broke, *barred)))
