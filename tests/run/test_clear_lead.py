@@ -62,6 +62,25 @@ def test_otherwise_both_sides_play_the_same_in_full(lab, server, settings):
     assert min(sent(outcome["before"])) >= 60
 
 
+def test_with_a_harm_in_sight_the_baseline_proves_its_tails_too(lab, server):
+    server.script(lambda flags, launch: Speed(4) if is_baseline(flags) else Speed(2, ttft_share=0.38))
+    lab.run()
+    outcome = lab.status()["outcome"]
+
+    assert (outcome["verdict"], sent(outcome["before"])) == ("improved", sent(outcome["after"]))
+
+
+def test_a_harm_that_two_pairs_leave_in_doubt_gets_more_of_them(lab, server):
+    def speed(flags, launch):
+        return Speed(4) if is_baseline(flags) else Speed(2, ttft_share={2: 0.1, 4: 0.3}.get(launch, 0.6))
+
+    server.script(speed)
+    lab.run()
+    outcome = lab.status()["outcome"]
+
+    assert (outcome["verdict"], len(outcome["offers"])) == ("keep-baseline", 1)
+
+
 def test_failures_in_the_further_requests_count(lab, server):
     server.strays = {(launch, play) for launch in range(FIRST_PAIR + 1, 20) for play in (2, 3)}
     lab.run()

@@ -12,6 +12,7 @@ from tuner.records.ranking import log_lead
 from tuner.search.accidents import is_spent, sound
 from tuner.search.policy import MOST_PAIRS, NEAR_LIMIT
 from tuner.search.problem import Problem
+from tuner.search.safety import screened_harms
 from tuner.search.step import Step, planned
 from tuner.search.verdict import Evidence, Ruling, judge
 from tuner.vllm.precision import precision
@@ -59,7 +60,12 @@ def is_brief(launches: list[Measurement]) -> bool:
 
 
 def may_be_brief(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> bool:
-    return bool(finalist.requests) and is_divisible(problem.config) and _is_clear(problem, baseline, finalist)
+    """A harm in sight is a figure in doubt, for which the baseline's tails are needed too."""
+    config = problem.config
+    clear = _is_clear(problem, baseline, finalist) and not screened_harms(
+        baseline, finalist, config, -NEAR_LIMIT
+    )
+    return clear and bool(finalist.requests) and is_divisible(config)
 
 
 def next_launch(plan: ConfirmationPlan, log: Log, problem: Problem) -> Step | None:

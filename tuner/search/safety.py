@@ -19,21 +19,23 @@ def is_unvouched(check: QualityCheck | None, config: Config) -> bool:
     return wanted and check is not None and check.state == "unchecked"
 
 
-def screened_harms(baseline: Measurement | None, screen: Measurement, config: Config) -> list[Harm]:
-    """Those that outweigh the lead by more than one screen's tails can be off.
+def screened_harms(
+    baseline: Measurement | None, screen: Measurement, config: Config, margin: float = NEAR_LIMIT
+) -> list[Harm]:
+    """Those that outweigh the lead by more than `margin`: by default, what one screen's tails can be off.
 
     Where the baseline breaks a limit, mending that comes first.
     """
     if not (baseline and baseline.feasible) or (lead := log_lead(baseline, screen)) is None:
         return []
     found = harms(baseline.levels, screen.levels, config)
-    return [harm for harm in found if math.log(harm.after / harm.before) > max(lead, 0) + NEAR_LIMIT]
+    return [harm for harm in found if math.log(harm.after / harm.before) > max(lead, 0) + margin]
 
 
 def paired_harms(
-    before: Sequence[Measurement], after: Sequence[Measurement], lead: float, config: Config
+    before: Sequence[Measurement], after: Sequence[Measurement], lead: float, config: Config, errors: int = 1
 ) -> list[Harm]:
-    """Those that outweigh `lead` by more than their standard error."""
+    """Those that outweigh `lead` by more than so many of their standard errors."""
 
     def logs(launches: Sequence[Measurement], harm: Harm) -> list[float]:
         levels = (level for launch in launches for level in launch.levels if str(level.level) == harm.level)
@@ -41,6 +43,6 @@ def paired_harms(
 
     def outweighs(harm: Harm) -> bool:
         loss = compare(logs(after, harm), logs(before, harm), 0.5, noise="paired")
-        return loss.mean - loss.error > lead
+        return loss.mean - errors * loss.error > lead
 
     return list(filter(outweighs, harms(pooled_levels(before), pooled_levels(after), config)))

@@ -8,6 +8,7 @@ from typing import Literal
 from tuner.config.model import Config
 from tuner.config.units import count
 from tuner.metrics.capacity import least_capacity_spread
+from tuner.metrics.harm import Harm
 from tuner.metrics.scoring import levels_of, violations
 from tuner.records.experiment import Confirmation, Gain, Measurement, Offer, Outcome, Verdict
 from tuner.records.quality import QualityCheck
@@ -144,17 +145,19 @@ def _is_near_a_limit(evidence: Evidence, config: Config) -> bool:
 def judge(evidence: Evidence, config: Config) -> Ruling:
     if barred := barring(evidence, config):
         return barred
-    before, pairs = sound(evidence.test.baseline), evidence.pairs
-    after = [launch.as_paired for launch in sound(evidence.test.finalist)]
+    pairs, test = evidence.pairs, evidence.test
+    before, after = ([at.as_paired for at in sound(side)[:pairs]] for side in (test.baseline, test.finalist))
     if _baseline_cannot_run(evidence):
         ruling = Ruling("win", f"met every constraint in {pairs} fresh launches; the baseline does not run")
     else:
-        ruling = _weigh(before[:pairs], after[:pairs], evidence, config)
+        ruling = _weigh(before, after, evidence, config)
         ruling = _with_endless_queue(ruling, pooled_levels(before), config)
         if pairs < evidence.first_look:
             ruling = replace(ruling, settled=False)
-    if ruling.kind == "win" and (price := _priced(ruling, before[:pairs], after[:pairs], evidence, config)):
+    if ruling.kind == "win" and (price := _priced(ruling, before, after, evidence, config)):
         return price
+    if ruling.kind == "win" and pairs < PAIRS_NEAR_A_LIMIT and _harms(ruling, before, after, config, -1):
+        ruling = replace(ruling, settled=False)
     if ruling.kind == "win" and _is_near_a_limit(evidence, config):
         reason = f"{ruling.reason}. It lies so near a limit that another launch may break it"
         settled = ruling.settled and not needs_more_pairs(evidence, config)
@@ -162,12 +165,19 @@ def judge(evidence: Evidence, config: Config) -> Ruling:
     return ruling
 
 
+def _harms(
+    win: Ruling, before: list[Measurement], after: list[Measurement], config: Config, errors: int
+) -> list[Harm]:
+    """Where the baseline breaks a limit, mending that comes before any harm."""
+    if not (before and win.gain) or violations(pooled_levels(before), config.limits):
+        return []
+    return paired_harms(before, after, -math.log1p(-win.gain.estimate), config, errors)
+
+
 def _priced(
     win: Ruling, before: list[Measurement], after: list[Measurement], evidence: Evidence, config: Config
 ) -> Ruling | None:
-    """Where the baseline breaks a limit, mending that comes before any harm."""
-    holds = before and win.gain and not violations(pooled_levels(before), config.limits)
-    harms = paired_harms(before, after, -math.log1p(-win.gain.estimate), config) if win.gain and holds else []
+    harms = _harms(win, before, after, config, 1)
     if not ((unchecked := is_unvouched(evidence.quality, config)) or harms):
         return None
     test, price = evidence.test, f"makes {harms[0]}" if harms else "no check could judge its answers"
