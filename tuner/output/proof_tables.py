@@ -14,7 +14,7 @@ from tuner.records.quality import QualityCheck
 def confirmation_table(experiment: Experiment) -> Table:
     objective = experiment.config.objective
     headings = ["flags", f"{wording.subject(objective)} of each launch", "problems"]
-    note = "Fresh launches on fresh prompts, in alternating order. A confirmed result rests on these alone."
+    note = "Fresh launches on fresh prompts, in alternating order. The gain is measured on these alone."
     table = Table("Confirmation", headings, (), note)
     for test in experiment.confirmations:
         rows = [("baseline", test.baseline), (f"trial {test.trial}", test.finalist)]
