@@ -81,6 +81,70 @@ def test_a_harm_that_two_pairs_leave_in_doubt_gets_more_of_them(lab, server):
     assert (outcome["verdict"], len(outcome["offers"])) == ("keep-baseline", 1)
 
 
+def two_sides(baseline, finalist):
+    return lambda flags, launch: baseline if is_baseline(flags) else finalist
+
+
+def test_a_tail_that_short_pairs_miss_wins_nothing(lab, server):
+    server.script(two_sides(Speed(2), Speed(1, tail=Speed(10))))
+    lab.set(objective=["latency.p95"]).run()
+    status = lab.status()
+
+    assert (status["verdict"], len(status["confirmations"])) == ("keep-baseline", 2)
+    assert "it was worse" in status["outcome"]["reason"]
+    assert sent(status["outcome"]["before"]) == sent(status["outcome"]["after"])
+
+
+def test_a_milder_tail_lowers_the_least_that_is_claimed(lab, server):
+    server.script(two_sides(Speed(4), Speed(1, tail=Speed(2))))
+    lab.set(objective=["latency.p95"]).run()
+    status = lab.status()
+
+    assert len(status["confirmations"]) == 1
+    assert status["outcome"]["gain"]["low"] == pytest.approx(0.55, abs=0.05)
+
+
+@pytest.mark.parametrize("strays", [set(), {(FIRST_PAIR, 0)}], ids=["clean", "the baseline fails once"])
+def test_a_harm_that_short_pairs_miss_is_a_trade_off(lab, server, strays):
+    server.strays = strays
+    server.script(two_sides(Speed(2), Speed(1, tail=Speed(1, ttft_share=0.9))))
+    lab.set(objective=["latency.p50"]).run()
+    outcome = lab.status()["outcome"]
+
+    assert (outcome["verdict"], len(outcome["offers"])) == ("keep-baseline", 1)
+
+
+@pytest.mark.parametrize(("finalist_too", "verdict"), [(True, "infeasible"), (False, "improved")])
+def test_short_pairs_do_not_clear_the_baseline_of_a_limit(lab, server, finalist_too, verdict):
+    def speed(flags, launch):
+        tail = Speed(1, ttft_share=0.9) if is_baseline(flags) or finalist_too else None
+        return Speed(2 if launch == 1 else 1, tail=tail)
+
+    server.script(speed)
+    lab.set(objective=["latency.p50"], constraints=["ttft.p95 <= 500ms"]).run(expect=3 * finalist_too)
+
+    assert lab.status()["verdict"] == verdict
+
+
+def test_nor_of_one_that_is_set_afterwards(lab, server):
+    tail = Speed(1, ttft_share=0.9)
+    server.script(two_sides(Speed(6, ttft_share=0.08, tail=tail), Speed(1, ttft_share=0.3, tail=tail)))
+    lab.set(objective=["latency.p50"]).run()
+    copy, limit = lab.out.with_name("copy"), ["--constraint", "ttft.p95 <= 600ms"]
+    decided = json.loads(lab.invoke("decide", lab.out, *limit, "--out", copy, "--json").stdout)
+
+    assert (decided["verdict"], decided["conclusive"]) == ("keep-baseline", False)
+    lab.invoke("resume", copy, "--confirm", 3, expect=3)
+
+
+def test_a_tier_that_a_screen_barely_shows_gets_full_pairs(lab, server):
+    tiers = [{"name": "many", "weight": 9}, {"name": "few"}]
+    lab.set(workload={"tiers": tiers}).run()
+    outcome = lab.status()["outcome"]
+
+    assert sent(outcome["before"]) == sent(outcome["after"])
+
+
 def test_failures_in_the_further_requests_count(lab, server):
     server.strays = {(launch, play) for launch in range(FIRST_PAIR + 1, 20) for play in (2, 3)}
     lab.run()

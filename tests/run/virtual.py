@@ -31,6 +31,7 @@ class Speed:
     ttft_share: float = 0.1  # of the latency
     error: str = "http_5xx"  # of the requests that fail
     backlog_growth: float = 0
+    tail: "Speed | None" = None  # of every tenth request, of which a screen has none
 
 
 class VirtualLab:
@@ -78,14 +79,16 @@ class _Server:
     def play(self, plan, stop=None):
         failures = self._speed.failures + (len(self.played) in self._strays)
         self.played.append(plan)
-        speed, records = self._speed, []
-        latency_s = speed.latency_s + speed.per_user_s * (plan.users or 0)
-        chunks_s = np.linspace(speed.ttft_share, 1, 10) * latency_s
+        records = []
         for number in range(plan.measured):
+            speed = (number % 10 == 9 and self._speed.tail) or self._speed
+            latency_s = speed.latency_s + speed.per_user_s * (plan.users or 0)
+            chunks_s = np.linspace(speed.ttft_share, 1, 10) * latency_s
             error = speed.error if number < failures else None
             records.append(
                 RequestRecord(0, [CallRecord("", 0, latency_s, chunks_s, 10, speed.tokens, error)])
             )
-        duration_s = latency_s * plan.measured / (plan.users or 1)
+        speed = self._speed
+        duration_s = sum(record.calls[0].ended_s for record in records) / (plan.users or 1)
         state = {"client_cpu_share": float(speed.lagging), "backlog_growth": speed.backlog_growth}
         return LevelResult(plan.level, records, duration_s=duration_s, **state)

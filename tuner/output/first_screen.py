@@ -96,7 +96,8 @@ def _gain(experiment: Experiment) -> list[str]:
     else:
         lines.append(f"{lead} {gain} ({doubt}), by the test that decided.")
         lines.append(f"The table's launches give {now} against {then}, {pooled}.")
-    if any(old.sent < new.sent for old, new in paired(outcome.before, outcome.after)):
+    shorter = any(old.sent < new.sent for old, new in paired(outcome.before, outcome.after))
+    if shorter and outcome.verdict == "improved":
         lines.append("The baseline lost by far, so it played fewer requests, and its tails are rough.")
     if any(at.never_settles(metric) for at in (*outcome.before, *outcome.after) for metric in objective):
         lines.append(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from tuner.config.metrics import RATES, TIMINGS, Constraint, Metric
 from tuner.config.workload import Level
-from tuner.metrics.summarise import needed_for_tail
 from tuner.metrics.summary import LevelSummary
 from tuner.output.decide_line import decide_line
 from tuner.output.text import figure, label, listed
@@ -86,8 +85,6 @@ def regressions(before: Sequence[LevelSummary], after: Sequence[LevelSummary]) -
             was, now = old.value(metric), new.value(metric)
             if was is None or now is None or (was <= 0 and metric.name in TIMINGS):
                 continue
-            if old.sent < min(new.sent, needed_for_tail(metric)) and metric.name != "itl":
-                continue  # fewer requests have a shorter tail
             if (ratio := badness(metric, was, now) or 1) > MUCH_WORSE:
                 kind = (metric.tier, "rates" if metric.higher_is_better else metric.name)
                 kinds.setdefault(kind, []).append(Slip(metric, old.level, was, now, ratio))

@@ -90,7 +90,7 @@ class ConfirmationPlan(BaseModel, frozen=True):
     alternative: Entrant | None = None  # at the baseline's precision; it shares the baseline's launches
     pairs: int
     sequential: bool = False  # it may end after any pair, so `pairs` is the most
-    brief: bool = False  # the lead is clear, so the pairs are short and only the finalist proves its tails
+    brief: bool = False  # short pairs for a clear lead: they prove a win, or give way to full ones
 
 
 class Measurement(BaseModel, frozen=True):
@@ -224,6 +224,7 @@ class Confirmation(BaseModel):
     pairs: int = 0  # how many were planned
     sequential: bool = False  # it may end after any pair, so `pairs` is the most
     same_precision: "Confirmation | None" = None  # the alternative, which shares the baseline's launches
+    brief: bool = False
 
     @property
     def broke_at_length(self) -> bool:

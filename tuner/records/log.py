@@ -119,7 +119,7 @@ class Log:
 
         test = side(plan.finalist)
         test.baseline = [entry for entry in launches if entry.flags == self.config.baseline_flags]
-        test.closed, test.sequential = closed, plan.sequential
+        test.closed, test.sequential, test.brief = closed, plan.sequential, plan.brief
         test.same_precision = side(plan.alternative) if plan.alternative else None
         return test
 

@@ -13,12 +13,12 @@ from tuner.records.ranking import pooled_levels, score_of, single_gain
 from tuner.search.accidents import is_settled, is_spent, sound
 from tuner.search.finalists import best_finalist
 from tuner.search.limits import surely_breaks
-from tuner.search.pairs import evidence_of, is_brief, next_launch
+from tuner.search.pairs import evidence_of, next_launch
 from tuner.search.problem import Problem
 from tuner.search.safety import is_unvouched, screened_harms
 from tuner.search.samples import speculation_offers
 from tuner.search.variants import Variants
-from tuner.search.verdict import EQUAL_WORK, Evidence, judge, outcome_of, settle_with
+from tuner.search.verdict import EQUAL_WORK, Evidence, gives_way, judge, outcome_of, settle_with
 from tuner.vllm.defaults import effective_changes
 from tuner.vllm.precision import precision
 
@@ -40,17 +40,17 @@ class Decision:
         )
         self._same_precision, self._usual = same_precision, precision(self._config.baseline_flags)
         self._trials = [trial for trial in log.trials if trial.precision == self._usual or not same_precision]
-        self._evidence = [
-            found
-            for test in log.confirmations
-            if precision((found := evidence_of(test, log, problem, alternative=same_precision)).test.flags)
-            == self._usual
-            or not same_precision
-        ]
-        self._tested = {found.test.trial for found in self._evidence}
         self.is_open = any(not test.closed for test in log.confirmations) and bool(
             next_launch(log.plans[-1], log, problem)
         )
+        every = (evidence_of(test, log, problem, alternative=same_precision) for test in log.confirmations)
+        self._evidence = [
+            found
+            for found in every
+            if precision(found.test.flags) == self._usual or not same_precision
+            if (self.is_open and not found.test.closed) or not gives_way(found, self._config)
+        ]
+        self._tested = {found.test.trial for found in self._evidence}
         self.lost: list[Outcome] = []
         self.finalist: Trial | None = None
         self._win = self._try_finalists()
@@ -260,9 +260,8 @@ class Decision:
         fresh = self._log.of("confirm", "recheck", flags=self._config.baseline_flags)
         if is_spent(fresh) and all(launch.failure for launch in fresh):
             return fresh
-        if len(paired := sound([launch for launch in fresh if launch.purpose == "confirm"])) >= 2:
-            return sound(fresh) if is_brief(paired) else paired
-        return sound([self._baseline]) or sound(fresh) or [self._baseline]
+        paired = sound([at for at in fresh if at.confirmation and not at.confirmation.brief])
+        return paired if len(paired) >= 2 else sound([self._baseline]) or sound(fresh) or [self._baseline]
 
     @cached_property
     def baseline_holds(self) -> bool:

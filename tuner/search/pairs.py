@@ -10,21 +10,19 @@ from tuner.records.experiment import Confirmation, ConfirmationPlan, Entrant, Me
 from tuner.records.log import Log
 from tuner.records.ranking import log_lead
 from tuner.search.accidents import is_spent, sound
-from tuner.search.policy import MOST_PAIRS, NEAR_LIMIT
+from tuner.search.policy import MOST_BRIEF_PAIRS, MOST_PAIRS, NEAR_LIMIT
 from tuner.search.problem import Problem
 from tuner.search.safety import screened_harms
 from tuner.search.step import Step, planned
 from tuner.search.verdict import Evidence, Ruling, judge
 from tuner.vllm.precision import precision
 from tuner.vllm.rules import rejection
-from tuner.workload.length import brief_lengths, full_length, is_divisible, paired_length
+from tuner.workload.length import brief_lengths, full_length, is_divisible, paired_length, shows_every_tier
 
 _DRAWS = 100  # set aside for each confirmation
 
 
-def new_plan(
-    log: Log, finalist: Entrant, alternative: Entrant | None, pairs: int | None, *, brief: bool = False
-) -> ConfirmationPlan:
+def new_plan(log: Log, finalist: Entrant, alternative: Entrant | None, pairs: int | None) -> ConfirmationPlan:
     """With no number of `pairs`, it ends once the answer is known."""
     taken = {plan.name for plan in log.plans}
     names = (f"confirm-{finalist.trial:03}" + f".{turn}" * (turn > 1) for turn in count(1))
@@ -34,8 +32,18 @@ def new_plan(
         alternative=alternative,
         pairs=pairs or MOST_PAIRS,
         sequential=not pairs,
-        brief=brief and not pairs,
     )
+
+
+def briefly(plan: ConfirmationPlan, log: Log, problem: Problem) -> ConfirmationPlan:
+    """With short pairs, on a trial's first try, if a screen leaves no figure in doubt."""
+    config, baseline, trial = problem.config, log.baseline, log.trial(plan.finalist.trial)
+    first = plan.sequential and all(other.finalist.trial != trial.number for other in log.plans)
+    if not (first and trial.requests and is_divisible(config) and shows_every_tier(config, trial.requests)):
+        return plan
+    if not _is_clear(problem, baseline, trial) or screened_harms(baseline, trial, config, -NEAR_LIMIT):
+        return plan
+    return plan.model_copy(update={"brief": True, "pairs": MOST_BRIEF_PAIRS})
 
 
 def evidence_of(test: Confirmation, log: Log, problem: Problem, *, alternative: bool = False) -> Evidence:
@@ -51,21 +59,8 @@ def evidence_of(test: Confirmation, log: Log, problem: Problem, *, alternative: 
         baseline_served=bool(baseline and baseline.served),
         baseline_refused=bool(rejection(log.config.baseline_flags, problem.environment)),
         earlier=[launch for other in earlier if other.flags == test.flags for launch in other.finalist],
-        witness=lead if is_brief(test.finalist) else None,
+        witness=lead if test.brief else None,
     )
-
-
-def is_brief(launches: list[Measurement]) -> bool:
-    return all(launch.confirmation and launch.confirmation.brief for launch in launches)
-
-
-def may_be_brief(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> bool:
-    """A harm in sight is a figure in doubt, for which the baseline's tails are needed too."""
-    config = problem.config
-    clear = _is_clear(problem, baseline, finalist) and not screened_harms(
-        baseline, finalist, config, -NEAR_LIMIT
-    )
-    return clear and bool(finalist.requests) and is_divisible(config)
 
 
 def next_launch(plan: ConfirmationPlan, log: Log, problem: Problem) -> Step | None:

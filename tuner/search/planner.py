@@ -12,7 +12,7 @@ from tuner.search.accidents import control_for, is_settled, is_spent, require_a_
 from tuner.search.account import account
 from tuner.search.decision import Decision
 from tuner.search.effects import Effects
-from tuner.search.pairs import confirmation_s, is_brief, may_be_brief, new_plan, next_launch
+from tuner.search.pairs import briefly, confirmation_s, new_plan, next_launch
 from tuner.search.policy import NEAR_LIMIT, WIDE
 from tuner.search.problem import Problem
 from tuner.search.samples import sample_steps
@@ -80,9 +80,7 @@ class Planner:
             if pairs and changes_precision and (second := decision.alternative.contender):
                 yield from self._undoing(second, log, offered=True)
                 other = decision.alternative.entrant(second)
-            plan = new_plan(
-                log, finalist, other, pairs, brief=may_be_brief(self._problem, log.baseline, trial)
-            )
+            plan = briefly(new_plan(log, finalist, other, pairs), log, self._problem)
             yield from filter(None, [next_launch(plan, log, self._problem)])
             return
         outcome = decision.outcome
@@ -132,7 +130,7 @@ class Planner:
 
     def _rechecks(self, decision: Decision, log: Log) -> Iterator[Step]:
         """Measures afresh what would otherwise be reported from a screen or a shared launch."""
-        paired = not is_brief([at for at in decision.baseline_launches if at.purpose == "confirm"])
+        paired = any(launch.purpose == "confirm" for launch in decision.baseline_launches)
         nearest = None if decision.lost or decision.baseline_holds else decision.nearest_miss()
         for screen in filter(None, (None if paired else log.baseline, nearest)):
             tries = log.of("recheck", flags=screen.flags)

@@ -23,6 +23,7 @@ GAIN_RISK = 0.022
 LIMIT_RISK = 0.003
 FIRST_SHARE = 0.8  # of those, for the study's first confirmation, which is usually its only one
 MOST_PAIRS = 8  # a gain that needs more is within the noise of a day's traffic
+MOST_BRIEF_PAIRS = 3  # a lead that needs more was not clear
 PAIRS_NEAR_A_LIMIT = 4  # two launches say too little of their own spread
 QUEUEING = 4  # a queue that is three quarters full magnifies a change in work this many times
 

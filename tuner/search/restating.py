@@ -12,13 +12,14 @@ from tuner.search.decision import Decision
 from tuner.search.pairs import evidence_of, served_cleanly
 from tuner.search.problem import Problem
 from tuner.search.variants import Variants
-from tuner.search.verdict import outcome_of
+from tuner.search.verdict import outcome_of, settle_with
 from tuner.workload.length import reportable_length
 
 
 def decided_again(log: Log, problem: Problem, past: Outcome | None) -> tuple[Log, Outcome]:
     """Under the goal in `problem`, with the search closed."""
     config, same_objective = problem.config, problem.config.objective == log.config.objective
+    limits, is_thin = log.config.limits, bool(log.plans) and all(plan.brief for plan in log.plans)
     entries = [
         judged(entry, log.baseline, config) if entry.levels and not entry.failure else entry
         for entry in log.entries
@@ -52,6 +53,9 @@ def decided_again(log: Log, problem: Problem, past: Outcome | None) -> tuple[Log
     entries = [entry if entry.confirmation in (None, *kept) else entry.changed(**apart) for entry in entries]
     log = replace(log, entries=entries, run=run.model_copy(update={"closed": len(kept)}))
     outcome = Decision(log, problem, "it has had no fresh launches under this goal").outcome
+    if outcome.verdict == "keep-baseline" and is_thin and problem.config.limits != limits:
+        outcome.reason += f" But the baseline played too few requests to prove a new limit. {settle_with(3)}"
+        outcome.conclusive = False
     if unknown := sum(trial.state == "stopped" and trial.is_unknown for trial in log.trials):
         outcome.reason += f" How {count(unknown, 'abandoned trial')} would do under this goal is unknown."
     return log, outcome

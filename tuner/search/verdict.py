@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Literal
 
 from tuner.config.model import Config
 from tuner.config.units import count
 from tuner.metrics.capacity import least_capacity_spread
-from tuner.metrics.harm import Harm
+from tuner.metrics.harm import Harm, harms
 from tuner.metrics.scoring import levels_of, violations
 from tuner.records.experiment import Confirmation, Gain, Measurement, Offer, Outcome, Verdict
 from tuner.records.quality import QualityCheck
 from tuner.records.ranking import pooled_levels
 from tuner.search.accidents import is_spent, sound
-from tuner.search.comparison import Lead, Levels, as_share, compare, unequal_work
+from tuner.search.comparison import Lead, Levels, as_share, compare, log_ratios, unequal_work
 from tuner.search.limits import limit_evidence, surely_breaks
 from tuner.search.policy import FIRST_SHARE, GAIN_RISK, LIMIT_RISK, PAIRS_NEAR_A_LIMIT, TIE, TRIES
 from tuner.search.safety import is_unvouched, paired_harms
@@ -154,6 +155,8 @@ def judge(evidence: Evidence, config: Config) -> Ruling:
         ruling = _with_endless_queue(ruling, pooled_levels(before), config)
         if pairs < evidence.first_look:
             ruling = replace(ruling, settled=False)
+        if ruling.kind == "win" and test.brief:
+            ruling = _at_length(ruling, before, sound(test.finalist), config)
     if ruling.kind == "win" and (price := _priced(ruling, before, after, evidence, config)):
         return price
     if ruling.kind == "win" and pairs < PAIRS_NEAR_A_LIMIT and _harms(ruling, before, after, config, -1):
@@ -163,6 +166,26 @@ def judge(evidence: Evidence, config: Config) -> Ruling:
         settled = ruling.settled and not needs_more_pairs(evidence, config)
         return replace(ruling, reason=reason, conclusive=False, settled=settled)
     return ruling
+
+
+def _at_length(win: Ruling, before: list[Measurement], after: list[Measurement], config: Config) -> Ruling:
+    """Short pairs miss a rare slow request, so all that the finalist played must bear the win out.
+
+    The baseline played less, which flatters its tails. So that comparison is the least that the gain may be.
+    """
+    old, new, gain = pooled_levels(before), pooled_levels(after), win.gain
+    least = as_share(-fmean(log_ratios(new, old, config.objective) or [0]))
+    if gain and gain.low is not None and min(gain.low, gain.estimate) > 0 and least > gain.estimate / 4:
+        harmed = any(at.before / at.after < 1 - gain.estimate for at in harms(old, new, config))
+        if not harmed or surely_breaks(before, config):
+            return replace(win, gain=gain.model_copy(update={"low": min(gain.low, least)}))
+    return Ruling("keep", "led in short pairs, but its tails are in doubt", conclusive=False)
+
+
+def gives_way(evidence: Evidence, config: Config) -> bool:
+    """Short pairs prove a gain, or that the finalist cannot be used. All else is left to full ones."""
+    ruling = evidence.test.brief and judge(evidence, config)
+    return bool(ruling and ruling.kind != "win" and not (ruling.final or ruling.offer))
 
 
 def _harms(
@@ -177,12 +200,12 @@ def _harms(
 def _priced(
     win: Ruling, before: list[Measurement], after: list[Measurement], evidence: Evidence, config: Config
 ) -> Ruling | None:
-    harms = _harms(win, before, after, config, 1)
-    if not ((unchecked := is_unvouched(evidence.quality, config)) or harms):
+    found = _harms(win, before, after, config, 1)
+    if not ((unchecked := is_unvouched(evidence.quality, config)) or found):
         return None
-    test, price = evidence.test, f"makes {harms[0]}" if harms else "no check could judge its answers"
+    test, price = evidence.test, f"makes {found[0]}" if found else "no check could judge its answers"
     offer = Offer(
-        trial=test.trial, flags=test.flags, gain=win.gain, confirmed=True, harms=harms, unchecked=unchecked
+        trial=test.trial, flags=test.flags, gain=win.gain, confirmed=True, harms=found, unchecked=unchecked
     )
     return Ruling("out", f"gains, but {price}", settled=win.settled, gain=win.gain, offer=offer)
 

@@ -68,6 +68,11 @@ def is_divisible(config: Config) -> bool:
     return config.workload.warmup and config.workload.levels[0].kind == "concurrency"
 
 
+def shows_every_tier(config: Config, length: list[int]) -> bool:
+    weights = [tier.weight for tier in config.workload.tiers] or [1]
+    return min(length) * min(weights) / sum(weights) >= _FEWEST_SCREENED
+
+
 def reportable_length(
     config: Config, workload: Workload, launches: int = 1, *, clear: bool = False, served: int = 0
 ) -> list[int]:
