@@ -74,13 +74,8 @@ class Guided:
         self._unforeseen = [axis for name, axis in axes.items() if name == "model" or not model.knows(name)]
         self._forecaster = Forecaster(config, model, launches, axes, screens)
         self._usual = np.array([precision(flags) == precision(launches[0]) for flags in launches])
-        plain = effective_flags({"model": config.model}, environment)
-        changed = [changes(self._flags[0], flags) for flags in self._flags]
-        self._risk = np.array([_CHANGE_RISK ** len(each) for each in changed])
-        # A change to vLLM's own default is half as odd as any other.
-        self._oddness = np.array(
-            [sum(1 + (each[name] != plain.get(name)) for name in each) for each in changed]
-        )
+        self._defaults = effective_flags({"model": config.model}, environment)
+        self._risk = np.array([_CHANGE_RISK ** len(changes(self._flags[0], flags)) for flags in self._flags])
         self._kin: dict[str, list[int]] = defaultdict(list)
         for row in range(len(launches)):
             self._kin[self._family(row)].append(row)
@@ -108,17 +103,20 @@ class Guided:
 
         Any other would have to be undone again, in a screen and perhaps a launch of its own.
         """
-        row, outlook = rows[chosen], self._view(history).outlook
-
-        def is_akin(other: int) -> bool:
-            return changes(self._flags[row], self._flags[other]).keys() <= SCHEDULING
-
-        if any(is_akin(self._row[at.key]) for at in (*history.pending, *(at for at, _ in history.tried))):
+        row, outlook, baseline = rows[chosen], self._view(history).outlook, self._flags[0]
+        met = (self._row[at.key] for at in (*history.pending, *(at for at, _ in history.tried)))
+        if any(changes(self._flags[row], self._flags[other]).keys() <= SCHEDULING for other in met):
             return chosen
+        undoable = changes(baseline, self._flags[row]).keys() & SCHEDULING
+
+        def undone(at: int) -> int:
+            gap = changes(self._flags[row], self._flags[rows[at]])
+            plain = all(gap[name] in (baseline.get(name), self._defaults.get(name)) for name in gap)
+            return len(gap) * (plain and gap.keys() <= undoable)
+
         means, chance = outlook.scores.mean, outlook.chance
         good = (means[rows] < means[row] + SCREEN_NOISE) & (chance[rows] > _AS_LIKELY * chance[row])
-        alike = [at for at in np.flatnonzero(good).tolist() if is_akin(rows[at])]
-        return min([chosen, *alike], key=lambda at: self._oddness[rows[at]])
+        return max([chosen, *np.flatnonzero(good).tolist()], key=undone)
 
     def is_done(self, history: History) -> bool:
         owes = self._owes_alternative(history) or self._unmet(history).any()
