@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 LOWEST := .venv/lowest
 
-.PHONY: demo check test test-gpu test-lowest test-system test-vllm test-vllm-full
+.PHONY: demo check test test-card test-gpu test-lowest test-system test-vllm test-vllm-full
 
 demo: $(READY)
 	$(BIN)/tuner run configs/l40s-qwen3-14b.yaml --simulate
@@ -37,6 +37,10 @@ test-vllm: $(READY)
 test-vllm-full: $(READY)
 	$(BIN)/python -m tests.rigs.install
 	$(BIN)/pytest -q -m "vllm or vllm_full"
+
+# On an idle NVIDIA GPU, with no vLLM.
+test-card: $(READY)
+	$(BIN)/pytest -q -m card tests/gpu
 
 # Against your own vLLM and GPU. See docs/testing.md.
 VLLM ?= vllm
