@@ -118,6 +118,19 @@ def test_some_losses_are_no_harm(lab, server, speed, settings):
     assert lab.status()["winner"]["flags"] == {"max-num-seqs": 16}
 
 
+def test_a_harm_that_stays_within_the_noise_gets_every_pair_and_leaves_the_win_in_doubt(lab, server):
+    def speed(flags, launch):
+        share = 0.08 if launch % 2 else 0.4
+        return Speed(1.6, ttft_share=share) if flags["max-num-seqs"] == 16 else Speed(2)
+
+    server.script(speed)
+    lab.set(search={"max-num-seqs": [16]}).run()
+    status = lab.status()
+    assert (status["verdict"], status["conclusive"]) == ("improved", False)
+    assert len(status["confirmations"][0]["finalist"]) == 8
+    assert "1.4 times as bad" in status["outcome"]["reason"]
+
+
 def test_unconfirmed_flags_are_held_to_the_rule_on_harm_too(lab, server):
     server.script(by_seqs({16: Speed(1.6, ttft_share=0.4)}))
     lab.set(search={"max-num-seqs": [16]}, confirm={"launches": 0}).run()

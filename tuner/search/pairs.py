@@ -39,11 +39,9 @@ def briefly(plan: ConfirmationPlan, log: Log, problem: Problem) -> ConfirmationP
     """With short pairs, on a trial's first try, if a screen leaves no figure in doubt."""
     config, baseline, trial = problem.config, log.baseline, log.trial(plan.finalist.trial)
     first = plan.sequential and all(other.finalist.trial != trial.number for other in log.plans)
-    if not (first and trial.requests and is_divisible(config) and shows_every_tier(config, trial.requests)):
-        return plan
-    if not _is_clear(problem, baseline, trial) or screened_harms(baseline, trial, config, -NEAR_LIMIT):
-        return plan
-    return plan.model_copy(update={"brief": True, "pairs": MOST_BRIEF_PAIRS})
+    suited = trial.requests and is_divisible(config) and shows_every_tier(config, trial.requests)
+    brief = first and suited and _is_clear(problem, baseline, trial)
+    return plan.model_copy(update={"brief": True, "pairs": MOST_BRIEF_PAIRS}) if brief else plan
 
 
 def evidence_of(test: Confirmation, log: Log, problem: Problem, *, alternative: bool = False) -> Evidence:
@@ -115,10 +113,11 @@ def paired_launch(
 
 
 def _is_clear(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> bool:
-    """Whether the finalist leads by far, with no limit in sight."""
+    """Whether the finalist leads by far, with no limit or harm in sight."""
     timed = [limit for limit in problem.config.limits if limit.metric.name != "error_rate"]
     margins = [-(worst_excess(finalist.judged, limit) or 0) for limit in timed]
-    return min([log_lead(baseline, finalist) or 0, *margins]) > NEAR_LIMIT
+    harms = screened_harms(baseline, finalist, problem.config, -NEAR_LIMIT)
+    return min([log_lead(baseline, finalist) or 0, *margins]) > NEAR_LIMIT and not harms
 
 
 def served_cleanly(screen: Measurement) -> int:

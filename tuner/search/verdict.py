@@ -159,6 +159,9 @@ def judge(evidence: Evidence, config: Config) -> Ruling:
             ruling = _at_length(ruling, before, sound(test.finalist), config)
     if ruling.kind == "win" and (price := _priced(ruling, before, after, evidence, config)):
         return price
+    if ruling.kind == "win" and (suspect := _harms(ruling, before, after, config, 0)):
+        reason = f"{ruling.reason}. It makes {suspect[0]}, which may be noise"
+        ruling = replace(ruling, reason=reason, conclusive=False, settled=False)
     if ruling.kind == "win" and pairs < PAIRS_NEAR_A_LIMIT and _harms(ruling, before, after, config, -1):
         ruling = replace(ruling, settled=False)
     if ruling.kind == "win" and _is_near_a_limit(evidence, config):
