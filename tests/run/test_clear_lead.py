@@ -70,6 +70,13 @@ def test_with_a_harm_in_sight_the_baseline_proves_its_tails_too(lab, server):
     assert (outcome["verdict"], sent(outcome["before"])) == ("improved", sent(outcome["after"]))
 
 
+def test_each_launch_carries_the_tail_of_a_tier_that_may_be_harmed(lab, server):
+    server.script(two_sides(Speed(4), Speed(2, ttft_share=0.38)))
+    lab.set(workload={"concurrency": 4, "tiers": [{"name": "many", "weight": 3}, {"name": "few"}]}).run()
+
+    assert {launch.played[0].measured for launch in server.launches[FIRST_PAIR - 1 :]} == {240}
+
+
 def test_a_harm_that_two_pairs_leave_in_doubt_gets_more_of_them(lab, server):
     def speed(flags, launch):
         return Speed(4) if is_baseline(flags) else Speed(2, ttft_share={2: 0.1, 4: 0.3}.get(launch, 0.6))

@@ -79,15 +79,14 @@ class _Server:
     def play(self, plan, stop=None):
         failures = self._speed.failures + (len(self.played) in self._strays)
         self.played.append(plan)
-        records = []
+        records, tiers = [], (chat.requests[0].tier for chat in plan.chats)
         for number in range(plan.measured):
             speed = (number % 10 == 9 and self._speed.tail) or self._speed
             latency_s = speed.latency_s + speed.per_user_s * (plan.users or 0)
             chunks_s = np.linspace(speed.ttft_share, 1, 10) * latency_s
             error = speed.error if number < failures else None
-            records.append(
-                RequestRecord(0, [CallRecord("", 0, latency_s, chunks_s, 10, speed.tokens, error)])
-            )
+            call = CallRecord("", 0, latency_s, chunks_s, 10, speed.tokens, error)
+            records.append(RequestRecord(0, [call], next(tiers)))
         speed = self._speed
         duration_s = sum(record.calls[0].ended_s for record in records) / (plan.users or 1)
         state = {"client_cpu_share": float(speed.lagging), "backlog_growth": speed.backlog_growth}

@@ -17,7 +17,14 @@ from tuner.search.step import Step, planned
 from tuner.search.verdict import Evidence, Ruling, judge
 from tuner.vllm.precision import precision
 from tuner.vllm.rules import rejection
-from tuner.workload.length import brief_lengths, full_length, is_divisible, paired_length, shows_every_tier
+from tuner.workload.length import (
+    brief_lengths,
+    for_harms,
+    full_length,
+    is_divisible,
+    paired_length,
+    shows_every_tier,
+)
 
 _DRAWS = 100  # set aside for each confirmation
 
@@ -125,10 +132,9 @@ def served_cleanly(screen: Measurement) -> int:
 
 
 def _length(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> list[int]:
-    clear = _is_clear(problem, baseline, finalist)
-    return paired_length(
-        problem.config, problem.workload, clear=clear, served=served_cleanly(finalist) * clear
-    )
+    config, workload, clear = problem.config, problem.workload, _is_clear(problem, baseline, finalist)
+    length = paired_length(config, workload, clear=clear, served=served_cleanly(finalist) * clear)
+    return for_harms(config, workload, length, screened_harms(baseline, finalist, config, -NEAR_LIMIT))
 
 
 def closed_count(log: Log, problem: Problem) -> int:

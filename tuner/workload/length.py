@@ -4,11 +4,14 @@ Scores compare only at one length, since another length has other requests and o
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from operator import sub
 
 from tuner.config.metrics import Metric
 from tuner.config.model import Config
 from tuner.config.workload import MAX_USERS, Level
+from tuner.metrics.harm import Harm
 from tuner.metrics.summarise import needed_for_tail
 from tuner.workload.source import Workload
 
@@ -69,8 +72,7 @@ def is_divisible(config: Config) -> bool:
 
 
 def shows_every_tier(config: Config, length: list[int]) -> bool:
-    weights = [tier.weight for tier in config.workload.tiers] or [1]
-    return min(length) * min(weights) / sum(weights) >= _FEWEST_SCREENED
+    return all(min(length) * _share(config, tier.name) >= _FEWEST_SCREENED for tier in config.workload.tiers)
 
 
 def reportable_length(
@@ -107,6 +109,19 @@ def paired_length(config: Config, workload: Workload, *, clear: bool, served: in
     ]
 
 
+def for_harms(config: Config, workload: Workload, length: list[int], suspected: Sequence[Harm]) -> list[int]:
+    """Where a harm is suspected, each launch carries that figure's tail by itself: a thin one hides it."""
+    if config.workload.requests or not is_divisible(config):
+        return length
+
+    def needed(level: Level) -> int:
+        tails = (replace(harm.metric, statistic="p95") for harm in suspected if harm.level == str(level))
+        wanted = max((needed_for_tail(tail) / _share(config, tail.tier) for tail in tails), default=0)
+        return min(math.ceil(wanted), _SWINGS * workload.requests_at(level))
+
+    return list(map(max, length, map(needed, config.workload.levels)))
+
+
 def brief_lengths(config: Config, workload: Workload, served: int) -> tuple[list[int], list[int]]:
     """What both sides play to prove a clear lead, and what the finalist adds for its tails and limits."""
     whole = reportable_length(config, workload, 2, clear=True, served=served)
@@ -119,14 +134,17 @@ def fewest_pairs(config: Config, workload: Workload) -> int:
     return min(2 + workload.is_drawn, config.confirm.launches or 3)
 
 
+def _share(config: Config, tier: str | None) -> float:
+    weights = {each.name: each.weight for each in config.workload.tiers}
+    return weights[tier] / sum(weights.values()) if tier else 1
+
+
 def _needed(config: Config, level: Level, most: int, counted: int) -> float:
     """Failures come with load, so the peak plays what an error limit needs beyond the `counted` requests."""
     is_peak = level.value == max(each.value for each in config.workload.levels)
-    tiers = config.workload.tiers
-    shares = {tier.name: tier.weight / sum(tier.weight for tier in tiers) for tier in tiers}
 
     def for_figure(metric: Metric, limit: float = 0) -> float:
-        share = shares[metric.tier] if metric.tier else 1
+        share = _share(config, metric.tier)
         if metric.name != "error_rate":  # a reply has many gaps between its tokens
             return 0 if metric.name == "itl" else needed_for_tail(metric) / share
         if not limit:
