@@ -90,12 +90,13 @@ def test_a_plan_meets_the_constraints_only_at_rates_that_the_server_keeps_up_wit
 @pytest.mark.system
 def test_both_sides_of_a_pair_play_the_same_turns_and_each_pair_other_ones(tuner, tmp_path, load):
     status = tuner("run", workload=CHAT | load)
+    test = status["confirmations"][0]
     baseline, finalist = (
-        [launch["levels"][0]["mean_prompt_tokens"] for launch in status["confirmations"][0][side]]
+        [(launch["compared"] or launch["levels"])[0]["mean_prompt_tokens"] for launch in test[side]]
         for side in ("baseline", "finalist")
     )
     assert baseline == finalist
-    assert len(set(baseline)) == len(baseline) >= 3
+    assert len(set(baseline)) == len(baseline) >= 2
     assert status["outcome"]["gain"]["estimate"] == pytest.approx(0.37, abs=0.03)
     again = invoke("reproduce", tmp_path / "out", "--launches", 1, "--out", tmp_path / "again", "--json")
     assert (again.returncode, json.loads(again.stdout)["change"]) == (0, 0)

@@ -83,7 +83,8 @@ class Laps:
                 return True
             longest_s = max(_LONGEST_ROUNDS * warmup_s, min(_LONGEST_ROUNDS * lap_s, _LONG_S))
             if self.is_in_first_lap(at):
-                self._current += 1
+                # Within a reply's time, the backlog can look steady between two waves.
+                self._current += 1 if lap_s / per_lap > warmup_s else per_lap
             elif all(map(self._was_queued, (at - per_lap, at))) or lap.since_s + lap_s > longest_s:
                 return self._fall_behind(max(self._rise(at), self._overload(at)))
             else:
