@@ -104,7 +104,7 @@ class Guided:
         Any other would have to be undone again, in a screen and perhaps a launch of its own.
         """
         row, outlook, baseline = rows[chosen], self._view(history).outlook, self._flags[0]
-        met = (self._row[at.key] for at in (*history.pending, *(at for at, _ in history.tried)))
+        met = self._begun(history)
         if any(changes(self._flags[row], self._flags[other]).keys() <= SCHEDULING for other in met):
             return chosen
         undoable = changes(baseline, self._flags[row]).keys() & SCHEDULING
@@ -137,8 +137,10 @@ class Guided:
         row = worth_a_rematch(view.outlook, view.leaders, trials, replayed, ready, stretch)
         if row is None:
             return None
-        if last_call or row not in ready:
-            return trials[row] if last_call else None
+        if last_call:
+            return trials[row]
+        if row not in ready:
+            return None
         # Later trials may settle the question, so it waits while the server stays up, or a far better is due.
         following, means = self.choose(history, 0).key, view.outlook.scores.mean
         waits = following in history.ready or means[self._row[following]] < means[row] - WIDE
@@ -147,12 +149,15 @@ class Guided:
     def _untried(self, history: History) -> list[int]:
         return [self._row[candidate.key] for candidate in history.untried]
 
+    def _begun(self, history: History) -> list[int]:
+        return [self._row[each.key] for each in (*history.pending, *(at for at, _ in history.tried))]
+
     def _unmet(self, history: History) -> Vector:
         """For each untried candidate, how many of its values no model foresees and no launch has had.
 
         Of a range, any other size than the baseline's will do.
         """
-        met = [0, *(self._row[each.key] for each in (*history.pending, *(at for at, _ in history.tried)))]
+        met = [0, *self._begun(history)]
         unmet = np.zeros(len(self._flags))
         for axis in self._unforeseen:
             if not (axis.ordered and np.ptp(axis.positions[met])):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import count, takewhile
 
 from tuner.config.flags import Flags
+from tuner.metrics.harm import Harm
 from tuner.metrics.scoring import worst_excess
 from tuner.records.experiment import Confirmation, ConfirmationPlan, Entrant, Measurement
 from tuner.records.log import Log
@@ -47,7 +48,9 @@ def briefly(plan: ConfirmationPlan, log: Log, problem: Problem) -> ConfirmationP
     config, baseline, trial = problem.config, log.baseline, log.trial(plan.finalist.trial)
     first = plan.sequential and all(other.finalist.trial != trial.number for other in log.plans)
     suited = trial.requests and is_divisible(config) and shows_every_tier(config, trial.requests)
-    brief = first and suited and _is_clear(problem, baseline, trial)
+    brief = (
+        first and suited and _is_clear(problem, baseline, trial, _harms_in_sight(problem, baseline, trial))
+    )
     return plan.model_copy(update={"brief": True, "pairs": MOST_BRIEF_PAIRS}) if brief else plan
 
 
@@ -119,11 +122,16 @@ def paired_launch(
     return Step(launch, 0, pair_s, node=log.nodes.get(launch.phase, ""), pooled=True)
 
 
-def _is_clear(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> bool:
+def _harms_in_sight(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> list[Harm]:
+    return screened_harms(baseline, finalist, problem.config, -NEAR_LIMIT)
+
+
+def _is_clear(
+    problem: Problem, baseline: Measurement | None, finalist: Measurement, harms: list[Harm]
+) -> bool:
     """Whether the finalist leads by far, with no limit or harm in sight."""
     timed = [limit for limit in problem.config.limits if limit.metric.name != "error_rate"]
     margins = [-(worst_excess(finalist.judged, limit) or 0) for limit in timed]
-    harms = screened_harms(baseline, finalist, problem.config, -NEAR_LIMIT)
     return min([log_lead(baseline, finalist) or 0, *margins]) > NEAR_LIMIT and not harms
 
 
@@ -132,9 +140,10 @@ def served_cleanly(screen: Measurement) -> int:
 
 
 def _length(problem: Problem, baseline: Measurement | None, finalist: Measurement) -> list[int]:
-    config, workload, clear = problem.config, problem.workload, _is_clear(problem, baseline, finalist)
+    config, workload, harms = problem.config, problem.workload, _harms_in_sight(problem, baseline, finalist)
+    clear = _is_clear(problem, baseline, finalist, harms)
     length = paired_length(config, workload, clear=clear, served=served_cleanly(finalist) * clear)
-    return for_harms(config, workload, length, screened_harms(baseline, finalist, config, -NEAR_LIMIT))
+    return for_harms(config, workload, length, harms)
 
 
 def closed_count(log: Log, problem: Problem) -> int:

@@ -178,7 +178,7 @@ def _at_length(win: Ruling, before: list[Measurement], after: list[Measurement],
     """
     old, new, gain = pooled_levels(before), pooled_levels(after), win.gain
     least = as_share(-fmean(log_ratios(new, old, config.objective) or [0]))
-    if gain and gain.low is not None and min(gain.low, gain.estimate) > 0 and least > gain.estimate / 4:
+    if gain and gain.low is not None and gain.low > 0 and least > gain.estimate / 4:
         harmed = any(at.before / at.after < 1 - gain.estimate for at in harms(old, new, config))
         if not harmed or surely_breaks(before, config):
             return replace(win, gain=gain.model_copy(update={"low": min(gain.low, least)}))
